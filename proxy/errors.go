@@ -40,8 +40,14 @@ func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
 //	504  context.DeadlineExceeded, which a request that timed out wraps
 //	502  poolmgr.ErrLoadFailed, ErrPodLost, and all else
 func Status(err error) int {
+	status, _ := classify(err)
+	return status
+}
+
+// classify returns an error's status, and its kind: one of a few fixed texts.
+func classify(err error) (status int, kind string) {
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge && errors.Is(err, errRequestBody) {
-		return http.StatusRequestEntityTooLarge
+		return http.StatusRequestEntityTooLarge, errRequestBody.Error()
 	}
 	// The order matters: these errors wrap their causes, which may be anything.
 	for _, kind := range []struct {
@@ -61,10 +67,11 @@ func Status(err error) int {
 		{errRequestBody, http.StatusBadRequest},
 		{context.DeadlineExceeded, http.StatusGatewayTimeout},
 		{errHost, http.StatusInternalServerError},
+		{errBadPod, http.StatusBadGateway},
 	} {
 		if errors.Is(err, kind.err) {
-			return kind.status
+			return kind.status, kind.err.Error()
 		}
 	}
-	return http.StatusBadGateway
+	return http.StatusBadGateway, "other"
 }

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/internal/throttle"
 )
 
 // A Target says where one request goes. Only Function is required.
@@ -50,10 +51,14 @@ type Handler struct {
 	// ErrorHandler answers a request that failed before its response began. The error is not fit
 	// to show to a client. The default is [WriteError].
 	ErrorHandler func(http.ResponseWriter, *http.Request, error)
-	// Logger receives the cause of each failed request. The default is silence.
+	// Logger receives the causes of failed requests. A kind of failure that repeats is logged at
+	// a bounded rate, with a count. The default is silence.
 	Logger *slog.Logger
 
 	conns connPool
+
+	mu       sync.Mutex // guards warnings
+	warnings throttle.Throttle
 }
 
 // ServeHTTP forwards r and copies the response to w.
@@ -132,12 +137,23 @@ func (s *serving) log(err error) {
 	if s.handler.Logger == nil {
 		return
 	}
-	level := slog.LevelWarn
+	const message = "request failed"
+	ctx, name := s.in.Context(), fmt.Sprintf("%.256s", s.call.target.Function.Name)
 	if errors.Is(err, ErrNotFound) || errors.Is(err, poolmgr.ErrNoPod) || errors.Is(err, errRequestBody) || errors.Is(err, context.Canceled) {
-		level = slog.LevelDebug // a client could fill the log with these
+		s.handler.Logger.DebugContext(ctx, message, "function", name, "error", err) // the client's own doing
+		return
 	}
-	name := fmt.Sprintf("%.256s", s.call.target.Function.Name)
-	s.handler.Logger.Log(s.in.Context(), level, "request failed", "function", name, "error", err)
+	// The function is not in the key, since a client can make up names without end.
+	_, kind := classify(err)
+	if count, ok := s.handler.allowWarning(message + ": " + kind); ok {
+		s.handler.Logger.WarnContext(ctx, message, "function", name, "error", err, "count", count)
+	}
+}
+
+func (h *Handler) allowWarning(key string) (count int, ok bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.warnings.Allow(key, time.Now())
 }
 
 // A Transport is an [http.RoundTripper] that sends each request to a function's pod. Manager and
