@@ -8,8 +8,10 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/throttle"
 )
 
 // A machine is the backend. All that it knows of pods is in the state folder; what it holds in
@@ -18,11 +20,12 @@ type machine struct {
 	dir string
 	log *slog.Logger
 
-	mu        sync.Mutex             // guards the maps; never held during I/O
+	mu        sync.Mutex             // guards all below; never held during I/O
 	gates     map[scopeDir]chan bool // queues this host's writers, so that they need not poll the lock
 	watches   map[*watch]bool
 	instances map[string]bool     // files of the heartbeats made here: their pods' output is ours to log
 	children  map[podDir]*os.File // the stop pipes of the running pods that were started here
+	warnings  throttle.Throttle
 }
 
 func open(cfg Config) (backend.Backend, error) {
@@ -57,6 +60,16 @@ func (m *machine) scope(scope string, names ...string) (scopeDir, error) {
 		}
 	}
 	return scopeDir(filepath.Join(m.dir, formatDir, scope)), nil
+}
+
+// warn logs a failure with its count, unless that message has been repeating.
+func (m *machine) warn(message string, args ...any) {
+	m.mu.Lock()
+	count, ok := m.warnings.Allow(message, time.Now())
+	m.mu.Unlock()
+	if ok {
+		m.log.Warn(message, append(args, "count", count)...)
+	}
 }
 
 // wrap makes *err, if any, name the object.

@@ -31,7 +31,7 @@ func (m *machine) logOutput(ctx context.Context, p podDir, ended bool) {
 		return err
 	})
 	if err != nil && !missing(err) && ctx.Err() == nil {
-		m.log.Warn("cannot read a pod's output", "pod", p.name(), "error", err)
+		m.warn("cannot read a pod's output", "pod", p.name(), "error", err)
 	}
 }
 
@@ -64,7 +64,7 @@ func (m *machine) logFrom(ctx context.Context, p podDir, offset int64, ended boo
 	}
 	err = f.Truncate(0)
 	if size > offset {
-		m.log.Warn("pod output dropped", "pod", p.name(), "bytes", size-offset)
+		m.warn("pod output dropped", "pod", p.name(), "bytes", size-offset)
 	}
 	return 0, err
 }

@@ -144,7 +144,7 @@ func (m *machine) remove(ctx context.Context, p podDir) error {
 // discard removes a folder in the trash. What it cannot remove, the next watch tries again.
 func (m *machine) discard(path string) {
 	if err := removeTree(path); err != nil {
-		m.log.Warn("cannot remove a deleted pod's folder", "error", err)
+		m.warn("cannot remove a deleted pod's folder", "error", err)
 	}
 }
 
