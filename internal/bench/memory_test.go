@@ -20,7 +20,9 @@ func onFake(b *testing.B, cfg poolmgr.Config) poolmgr.Manager {
 		cfg.Backend = fake.New()
 	}
 	cfg.Specializer = poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil })
-	cfg.Environments = []poolmgr.Environment{{Name: "python", Eager: true}}
+	if cfg.Environments == nil {
+		cfg.Environments = []poolmgr.Environment{{Name: "python", Eager: true}}
+	}
 	cfg.MaxFunctionTimeout = time.Second
 	m, err := poolmgr.New(b.Context(), cfg)
 	check(b, err)
