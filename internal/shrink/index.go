@@ -1,0 +1,28 @@
+package shrink
+
+import (
+	"maps"
+	"slices"
+)
+
+// An Index holds a set of values for each key. Its zero value is empty and ready.
+type Index[K, V comparable] struct{ sets Map[K, map[V]struct{}] }
+
+// Add puts a value in a key's set.
+func (x *Index[K, V]) Add(k K, v V) {
+	if x.sets.Get(k) == nil {
+		x.sets.Set(k, map[V]struct{}{})
+	}
+	x.sets.Get(k)[v] = struct{}{}
+}
+
+// Remove takes a value out of a key's set, and the key with its last.
+func (x *Index[K, V]) Remove(k K, v V) {
+	set := x.sets.Get(k)
+	if delete(set, v); set != nil && len(set) == 0 {
+		x.sets.Delete(k)
+	}
+}
+
+// Get returns a copy of a key's set, in no set order.
+func (x *Index[K, V]) Get(k K) []V { return slices.Collect(maps.Keys(x.sets.Get(k))) }
