@@ -1,0 +1,84 @@
+// Package format is the Manager's part of the stored format: the Details of records and heartbeats.
+//
+// Every later release reads what it writes. Add fields; never rename one or change its meaning.
+// Durations are in nanoseconds, unless a field says otherwise.
+package format
+
+import (
+	"encoding/json"
+	"time"
+)
+
+const (
+	version = 1
+	// Longest is the longest duration that is kept as given, so that sums of them cannot overflow.
+	Longest = 50 * 365 * 24 * time.Hour
+	// Stateful is the one mode that clean-up and adoption treat apart.
+	Stateful = "stateful"
+)
+
+// Pod is a specialized pod's details. A generic pod has none.
+type Pod struct {
+	Format      int           `json:"format"`
+	Mode        string        `json:"mode"`
+	Concurrency int           `json:"concurrency,omitempty"`
+	MaxPods     int           `json:"maxPods,omitempty"`
+	IdleTimeout time.Duration `json:"idleTimeout,omitempty"`
+	// BusyFor is how long after it was offered the pod may still be running its owner's requests.
+	BusyFor time.Duration `json:"busyFor,omitempty"`
+}
+
+// Encode returns the text to store.
+func (p Pod) Encode() string {
+	p.Format = version
+	return encode(p)
+}
+
+// DecodePod returns false for details that this release cannot trust.
+func DecodePod(text string) (p Pod, ok bool) {
+	if json.Unmarshal([]byte(text), &p) != nil || p.Format != version {
+		return Pod{}, false
+	}
+	p.BusyFor = min(p.BusyFor, Longest)
+	return p, true
+}
+
+// Heartbeat is a heartbeat's details.
+type Heartbeat struct {
+	Format             int           `json:"format"`
+	HeartbeatTimeout   time.Duration `json:"heartbeatTimeout"`
+	MaxFunctionTimeout time.Duration `json:"maxFunctionTimeout"`
+	Handover           bool          `json:"handover,omitempty"`
+	Closing            bool          `json:"closing,omitempty"`
+	// Waited says, by instance id, how long this instance and those before it have waited on another.
+	Waited map[string]Wait `json:"waited,omitempty"`
+}
+
+// A Wait is a Beat, and the milliseconds for which it has not changed. With a Beat of zero, they
+// are the milliseconds since the instance was known to be dead.
+type Wait [2]int64
+
+// Encode returns the text to store.
+func (h Heartbeat) Encode() string {
+	h.Format = version
+	return encode(h)
+}
+
+// DecodeHeartbeat takes the reader's own timeouts for any that it cannot read.
+func DecodeHeartbeat(text string, own Heartbeat) (h Heartbeat) {
+	_ = json.Unmarshal([]byte(text), &h)
+	readable := func(theirs, ours time.Duration) time.Duration {
+		if theirs <= 0 {
+			return ours
+		}
+		return min(theirs, Longest)
+	}
+	h.HeartbeatTimeout = readable(h.HeartbeatTimeout, own.HeartbeatTimeout)
+	h.MaxFunctionTimeout = readable(h.MaxFunctionTimeout, own.MaxFunctionTimeout)
+	return h
+}
+
+func encode(details any) string {
+	text, _ := json.Marshal(details) // plain fields cannot fail
+	return string(text)
+}
