@@ -1,0 +1,104 @@
+package quota
+
+import (
+	"time"
+
+	"github.com/poolmgr/poolmgr/internal/ranked"
+)
+
+// NoLimit is the limit of a Cap that is never full.
+const NoLimit = -1
+
+// A Cap limits the pods of some accounts.
+type Cap struct {
+	quota       *Quota
+	item        ranked.Item[*Cap]
+	limit, used int
+	deepest     Tier
+	lines       [Useless]ranked.Heap[*Want]  // the wants that it holds up
+	offers      [tiers]ranked.Heap[*Account] // by the rank of each one's first offer
+	busyAt      time.Duration                // when it may next take a Busy offer
+}
+
+// NewCap returns a cap with no limit. No offer beyond the given tier is taken for its sake.
+func (q *Quota) NewCap(deepest Tier) *Cap {
+	c := &Cap{quota: q, limit: NoLimit, deepest: deepest}
+	c.item.Value = c
+	return c
+}
+
+// SetLimit changes the limit. Pods above it stay until their room is wanted.
+func (c *Cap) SetLimit(limit int) {
+	c.limit = limit
+	c.touch()
+}
+
+// Used returns the number of seats.
+func (c *Cap) Used() int { return c.used }
+
+// CanYield reports whether the cap has an offer that a want of the class could take at once.
+func (c *Cap) CanYield(class Class) bool {
+	offer, _ := c.cheapest(&Want{class: class}, 0)
+	return offer != nil && offer.tier <= Spare
+}
+
+func (c *Cap) full() bool { return c.limit != NoLimit && c.used >= c.limit }
+
+func (c *Cap) touch() {
+	if c.front() != nil {
+		c.quota.changed.Append(&c.item)
+	} else {
+		c.item.Remove()
+	}
+}
+
+func (c *Cap) front() *Want {
+	for class := range c.lines {
+		if w := c.lines[class].First(); w != nil {
+			return w
+		}
+	}
+	return nil
+}
+
+// match finds the first want that still lacks room and can reach an offer. With none, the cap
+// rests until something changes.
+func (c *Cap) match(now time.Duration) Step {
+	lookAgain := false
+	for class := range Refill {
+		for w := range c.lines[class].All() {
+			if !w.covered() {
+				offer, tooSoon := c.cheapest(w, now)
+				if offer != nil && offer.tier == Busy {
+					c.busyAt = now + pace
+				}
+				if offer != nil {
+					return Step{w, offer}
+				}
+				lookAgain = lookAgain || tooSoon
+			}
+			if class != Trial {
+				break // the rest of the line reaches no further
+			}
+		}
+	}
+	if c.item.Remove(); lookAgain {
+		c.quota.later.Set(&c.item, int64(now+pace))
+	}
+	return Step{}
+}
+
+// cheapest returns the offer that a want may take, or else whether time alone could bring one.
+func (c *Cap) cheapest(w *Want, now time.Duration) (offer *Offer, tooSoon bool) {
+	for tier := range min(reach[w.class].tier, c.deepest) + 1 {
+		switch rank, ok := c.offers[tier].FirstRank(); {
+		case !ok, tier == Spare && rank > SpareRank(reach[w.class].spare):
+		case tier == Idle && w.class == Trial && now-time.Duration(rank) < trialIdleTime(w.doubts+w.promised),
+			tier == Busy && now < c.busyAt:
+			return nil, true
+		default:
+			return c.offers[tier].First().offers[tier].First(), false
+		}
+	}
+	return nil, false
+}
