@@ -1,0 +1,123 @@
+package writer
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/backoff"
+)
+
+var markPauses = backoff.Policy{First: 5 * time.Millisecond, Most: 500 * time.Millisecond}
+
+// A Pod keeps one pod's calls in order. Nothing overtakes its create. It has one update in flight,
+// on the condition of the record before, and skips those that a later one replaces. Its delete and
+// its updates do not wait for each other, so that a record can say "draining" while the delete hangs.
+type Pod struct {
+	owner              any
+	name               string
+	stored             backend.Record
+	wanted             *backend.Record
+	deletion           *call // held back until the create has ended
+	creating, updating bool
+}
+
+// NewPod returns a Pod whose record is, or is about to be, the given one. Results name the owner.
+func NewPod(owner any, name string, stored backend.Record) *Pod {
+	return &Pod{owner: owner, name: name, stored: stored}
+}
+
+// Create starts the pod.
+func (w *Writer) Create(p *Pod, template any) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	p.creating = true
+	w.enqueue(&call{pod: p, op: Create, template: template, record: p.stored})
+}
+
+// Update replaces the pod's record.
+func (w *Writer) Update(p *Pod, record backend.Record) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	p.wanted = &record
+	w.advance(p)
+}
+
+// Delete deletes the pod if the condition holds. A create that has not been sent is dropped instead.
+func (w *Writer) Delete(p *Pod, when backend.Condition) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	p.deletion = &call{pod: p, op: Delete, when: when, record: p.stored}
+	w.advance(p)
+}
+
+// Mark is an Update that a cold start waits for. It stands in no lane, sends no Result, and gives
+// up at a refusal or after Timeout. The pod must have had no Update.
+func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backend.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	defer cancel()
+	w.mu.Lock()
+	c := p.update(record)
+	w.mu.Unlock()
+	for {
+		status, err := w.send(ctx, c)
+		w.mu.Lock()
+		if err == nil {
+			p.stored = record
+		}
+		c.failures++
+		pause := markPauses.Pause(c.failures, w.random)
+		w.mu.Unlock()
+		if Answered(err) || errors.Is(err, backend.ErrRefused) {
+			return status, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return status, err
+		}
+	}
+}
+
+func (p *Pod) update(record backend.Record) *call {
+	return &call{pod: p, op: Update, when: backend.Condition{Owner: p.stored.Owner, State: p.stored.State}, record: record}
+}
+
+// advance queues the pod's calls whose turn has come.
+func (w *Writer) advance(p *Pod) {
+	if p.creating {
+		return
+	}
+	if p.wanted != nil && !p.updating {
+		if p.updating = *p.wanted != p.stored; p.updating {
+			w.enqueue(p.update(*p.wanted))
+		}
+		p.wanted = nil
+	}
+	if p.deletion != nil {
+		w.enqueue(p.deletion)
+		p.deletion = nil
+	}
+}
+
+func (w *Writer) unwanted(p *Pod) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return p.deletion != nil
+}
+
+func (w *Writer) finish(c *call, result Result) {
+	p := c.pod
+	switch {
+	case c.op == Create && result.Op == Delete:
+		return // it stays as it is, so nothing more is sent
+	case c.op == Create:
+		p.creating = false
+	case c.op == Update:
+		if p.updating = false; result.Err == nil {
+			p.stored = c.record
+		}
+	}
+	w.advance(p)
+}
