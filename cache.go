@@ -1,158 +1,122 @@
 package poolmgr
 
 import (
-	"hash/maphash"
 	"slices"
-	"sync/atomic"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
-// cache is the one cache of specialized pods. It finds a function's entry, which holds the pods.
-// Touch finds one of those by its address, and the watch drops one by its name through
-// manager.pods, which points at the same pod. So there is nothing to keep in step.
+// cache is the one cache of specialized pods. It finds a function, which holds its pods, leases
+// and waiters. Touch finds one of those pods by its address, and the watch drops one by its name
+// through the fleet, which points at the same pod. So there is nothing to keep in step.
 //
-// find takes no lock; all else needs manager.mu. It is a hash table of its own because sync.Map
-// alone takes a quarter of the warm path. Its chains are never changed, only replaced.
+// A function that has none of those is dormant. It stays for a while if there is something to
+// remember: that it works, how it failed, or when it is called.
 type cache struct {
-	buckets atomic.Pointer[[]atomic.Pointer[link]] // a power of two of them, or nil
-	_       [64]byte                               // keeps what follows off its cache line
-	count   int
-	byName  shrink.Map[string, []*entry]
+	*shared
+	functions sync.Map // from key to *function; read with no lock
+	byName    shrink.Index[string, *function]
+	// Dormant functions. Those with a keep-alive history are apart, so that a flood of other
+	// names cannot push them out.
+	recent, histories memory
 }
 
-type link struct {
-	hash  uint64
-	entry *entry
-	next  *link
+// A memory holds dormant functions, up to a number and each for a time.
+type memory struct {
+	until    *simplelru.LRU[*function, instant]
+	capacity int
+	lasts    time.Duration
 }
 
-var nameSeed, versionSeed = maphash.MakeSeed(), maphash.MakeSeed()
-
-func hash(name, version string) uint64 {
-	return maphash.String(nameSeed, name) ^ maphash.String(versionSeed, version)
-}
-
-func bucket(buckets []atomic.Pointer[link], hash uint64) *atomic.Pointer[link] {
-	return &buckets[hash&uint64(len(buckets)-1)]
-}
-
-func (c *cache) find(fn *Function) *entry {
-	buckets := c.buckets.Load()
-	if buckets == nil {
-		return nil
+func newCache(s *shared) *cache {
+	newMemory := func(capacity int, lasts time.Duration) memory {
+		until, _ := simplelru.NewLRU[*function, instant](capacity, nil) // it fails only for a size below 1
+		return memory{until, capacity, lasts}
 	}
-	h := hash(fn.Name, fn.Version)
-	for l := bucket(*buckets, h).Load(); l != nil; l = l.next {
-		if e := l.entry; l.hash == h && e.name == fn.Name && e.version == fn.Version && e.environment == fn.Environment {
-			return e
+	histories := 1
+	if s.cfg.KeepAlive != nil {
+		histories = s.cfg.KeepAlive.capacity()
+	}
+	return &cache{shared: s, recent: newMemory(10_000, 10*time.Minute), histories: newMemory(histories, 24*time.Hour)}
+}
+
+// find returns a function or nil. It needs no lock.
+func (c *cache) find(k key) *function {
+	found, _ := c.functions.Load(k)
+	f, _ := found.(*function)
+	return f
+}
+
+// all yields every function. It needs no lock.
+func (c *cache) all(yield func(*function) bool) {
+	c.functions.Range(func(_, f any) bool { return yield(f.(*function)) })
+}
+
+// named returns a function's given versions, or all of them, in every environment.
+func (c *cache) named(name string, versions []string) []*function {
+	return slices.DeleteFunc(c.byName.Get(name), func(f *function) bool {
+		return len(versions) > 0 && !slices.Contains(versions, f.version)
+	})
+}
+
+// get returns a function, which it makes if need be.
+func (c *cache) get(p *pool, k key) *function {
+	f := c.find(k)
+	if f == nil {
+		f = &function{key: k.clone(), pool: p}
+		c.functionAgenda.enrol(&f.task, f)
+		c.functions.Store(f.key, f)
+		c.byName.Add(f.name, f)
+		p.join(f)
+	}
+	f.task.markDirty()
+	return f
+}
+
+// file wakes a function, makes it dormant or forgets it, according to what it has now.
+func (c *cache) file(f *function) {
+	if !f.dormant() {
+		c.wake(f)
+		return
+	}
+	if f.memory == nil {
+		mem := &c.recent
+		if f.sleep() {
+			mem = &c.histories
+		}
+		f.pool.setAwake(false)
+		if f.memory = mem; f.worthRemembering() {
+			if mem.until.Len() == mem.capacity {
+				oldest, _, _ := mem.until.GetOldest()
+				c.forget(oldest)
+			}
+			mem.until.Add(f, c.now+mem.lasts)
 		}
 	}
-	return nil
-}
-
-func push(buckets []atomic.Pointer[link], hash uint64, e *entry) {
-	b := bucket(buckets, hash)
-	b.Store(&link{hash, e, b.Load()})
-}
-
-func (c *cache) add(e *entry) {
-	c.count++
-	push(c.fit(), hash(e.name, e.version), e)
-	c.byName.Set(e.name, append(c.byName.Get(e.name), e))
-}
-
-func (c *cache) remove(e *entry) {
-	c.count--
-	b := bucket(c.fit(), hash(e.name, e.version))
-	var rest *link
-	for l := b.Load(); l != nil; l = l.next {
-		if l.entry != e {
-			rest = &link{l.hash, l.entry, rest}
-		}
-	}
-	b.Store(rest)
-	unlink(&c.byName, e.name, e)
-}
-
-// fit returns the buckets, rebuilt if there are too few or too many for the count.
-func (c *cache) fit() []atomic.Pointer[link] {
-	var old []atomic.Pointer[link]
-	if buckets := c.buckets.Load(); buckets != nil {
-		old = *buckets
-	}
-	size := max(len(old), 64)
-	if c.count > size {
-		size *= 2
-	} else if c.count < size/8 && size > 64 {
-		size /= 2
-	}
-	if size == len(old) {
-		return old
-	}
-	buckets := make([]atomic.Pointer[link], size)
-	for i := range old {
-		for l := old[i].Load(); l != nil; l = l.next {
-			push(buckets, l.hash, l.entry)
-		}
-	}
-	c.buckets.Store(&buckets)
-	return buckets
-}
-
-// unlink removes a value from those of a name, and the name with its last.
-func unlink[T comparable](index *shrink.Map[string, []T], name string, value T) {
-	if rest := without(index.Get(name), value); rest != nil {
-		index.Set(name, rest)
+	if until, _ := f.memory.until.Peek(f); c.now < until && f.worthRemembering() {
+		f.task.markDirtyAt(until)
 	} else {
-		index.Delete(name)
+		c.forget(f)
 	}
 }
 
-func (m *manager) Touch(fn Function, address string) bool {
-	e, now := m.cache.find(&fn), m.clock()
-	if e == nil || !m.fresh(now) {
-		return false
-	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for _, p := range e.serving {
-		if p.info.Address == address && p.ready && e.limits.concurrency == 0 {
-			e.arrive(now)
-			e.use(p, true, now)
-			return true
-		}
-	}
-	return false
-}
-
-func (m *manager) Evict(name string, versions ...string) {
-	matches := func(k key) bool {
-		return k.name == name && (len(versions) == 0 || slices.Contains(versions, k.version))
-	}
-	m.lock()
-	defer m.unlock()
-	for _, e := range m.cache.byName.Get(name) {
-		if matches(e.key) {
-			m.clear(e, ReasonEvicted)
-		}
-	}
-	m.forgetMemories(matches)
-	for _, s := range m.named.Get(name) {
-		if matches(s.key()) {
-			s.evicted = true
-			m.resume()
-		}
+func (c *cache) wake(f *function) {
+	if f.memory != nil {
+		f.memory.until.Remove(f)
+		f.memory = nil
+		f.pool.setAwake(true)
 	}
 }
 
-// clear drains a function's pods and forgets what was learned of it. It leaves the entry held.
-func (m *manager) clear(e *entry, reason Reason) {
-	m.hold(e)
-	for _, p := range slices.Concat(e.serving, e.pending) {
-		m.drain(p, reason)
-	}
-	e.floor, e.prewarm, e.failure, e.lastUsed = 0, false, failure{}, 0
-	e.history = m.newHistory()
-	e.pool.lastUsed = m.now
+// forget removes a dormant function. A warm request that has just found it sees no pod.
+func (c *cache) forget(f *function) {
+	f.memory.until.Remove(f)
+	f.task.end()
+	f.pool.leave(f)
+	c.functions.Delete(f.key)
+	c.byName.Remove(f.name, f)
 }

@@ -2,8 +2,8 @@ package poolmgr
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
-	"slices"
 	"time"
 )
 
@@ -44,10 +44,10 @@ type Environment struct {
 // maxPoolSize is far beyond any cluster. It keeps a slip from creating pods without end.
 const maxPoolSize = 1_000_000
 
-// check validates an environment, fills in its defaults, and returns its template's fingerprint.
-func (m *manager) check(env *Environment) (string, error) {
+// complete checks the Environment, fills in its defaults, and returns its template's fingerprint.
+func (env *Environment) complete(cfg *Config) (string, error) {
 	if isNil(env.Specializer) {
-		env.Specializer = m.cfg.Specializer
+		env.Specializer = cfg.Specializer
 	}
 	switch {
 	case isNil(env.Specializer):
@@ -70,7 +70,10 @@ func (m *manager) check(env *Environment) (string, error) {
 	); err != nil {
 		return "", err
 	}
-	fingerprint, err := m.cfg.Backend.Fingerprint(env.Template)
+	fingerprint, err := cfg.Backend.Fingerprint(env.Template)
+	if err == nil && fingerprint == "" {
+		err = errors.New("the backend gave it an empty fingerprint")
+	}
 	if err != nil {
 		return "", fmt.Errorf("%w: Environment.Template: %w", ErrInvalid, err)
 	}
@@ -82,54 +85,48 @@ func environmentError(name string, err error) error {
 }
 
 func (m *manager) SetEnvironment(env Environment) error {
-	fingerprint, err := m.check(&env)
-	if err != nil {
+	if err := m.setEnvironment(env); err != nil {
 		return environmentError(env.Name, err)
 	}
-	m.lock()
-	defer m.unlock()
-	if m.closed {
-		return environmentError(env.Name, ErrClosed)
-	}
-	m.configure(env, fingerprint)
 	return nil
 }
 
-func (m *manager) configure(env Environment, fingerprint string) {
+func (m *manager) setEnvironment(env Environment) error {
+	fingerprint, err := env.complete(&m.cfg)
+	if err != nil {
+		return err
+	}
+	m.lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return ErrClosed
+	}
 	p := m.pools[env.Name]
 	if p == nil {
-		p = &pool{}
+		p = newPool(&m.shared, m.room)
 		m.pools[env.Name] = p
 	}
-	old := p.env
-	p.env, p.removed = &env, false
-	if env.Eager {
-		p.active, p.lastUsed = true, m.now
-	}
-	changed := m.setTemplate(p, env.Template, fingerprint)
+	dropped, changed := p.configure(&env, fingerprint)
+	m.fleet.drainAll(dropped, ReasonOutdated)
 	if changed {
-		m.tendPeers() // what others left may be worth adopting now
+		for f := range p.functions.Values() {
+			f.review()
+		}
 	}
-	m.rebalance(p)
-	if old == nil || (!changed && old.Concurrency == env.Concurrency && old.MaxPodsPerFunction == env.MaxPodsPerFunction) {
-		return
-	}
-	for _, e := range slices.Collect(p.entries.Values()) {
-		m.hold(e)
-		m.setLimits(e, e.asked)
-		m.settleEntries()
-	}
+	m.leftovers.view.Reconsider(env.Name)
+	m.reconcile()
+	return nil
 }
 
 func (m *manager) RemoveEnvironment(name string) error {
 	m.lock()
-	defer m.unlock()
+	defer m.mu.Unlock()
 	p, err := m.pool(name)
 	if err != nil {
 		return environmentError(name, err)
 	}
 	m.shut(p, ReasonEvicted, ErrUnknownEnvironment)
-	m.forgetMemories(func(k key) bool { return k.environment == name })
+	m.reconcile()
 	return nil
 }
 
@@ -149,14 +146,10 @@ func (m *manager) shut(p *pool, reason Reason, err error) {
 	if p.removed {
 		return
 	}
-	p.removed, p.active = true, false
-	for _, e := range slices.Collect(p.entries.Values()) {
-		m.clear(e, reason)
-		e.failWaiters(err, anyWaiter)
-		m.settleEntries()
+	for f := range p.functions.Values() {
+		f.dismiss(err)
+		m.fleet.drainAll(f.reset(), reason)
 	}
-	m.drainGeneric(p.current, reason)
-	m.drainGeneric(p.previous, reason)
-	p.current, p.previous = &template{}, nil
-	m.rebalance(p)
+	m.fleet.drainAll(p.remove(), reason)
+	m.leftovers.view.Reconsider(p.env.Name)
 }

@@ -16,8 +16,9 @@ var (
 	// ErrCannotStart means that no pod can be had for a reason that has lasted, such as a
 	// missing image, a quota or an outage. The Manager goes on trying.
 	ErrCannotStart = errors.New("no pod can start")
-	// ErrLoadFailed means that the function could not be loaded. It wraps the Specializer's
-	// error. Calls that need a new pod get it at once until a back-off has passed.
+	// ErrLoadFailed means that the function could not be loaded, and then wraps the Specializer's
+	// error, or that its pods keep being lost just after they load. Calls that need a new pod get
+	// it at once until a back-off has passed.
 	ErrLoadFailed = errors.New("function failed to load")
 	// ErrNoPod means that [Function.ExistingOnly] was set and the function has no pod.
 	ErrNoPod = errors.New("function has no pod")

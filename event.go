@@ -15,7 +15,8 @@ type Specialization struct {
 	// ColdStart says that a caller was waiting for it. It is false for work done ahead of
 	// requests: a floor, a keep-alive policy or a new template.
 	ColdStart bool
-	// Wait is the time spent waiting for a warm pod. It is zero when the pool had one.
+	// Wait is how long the first of those callers had waited for a warm pod. It is zero when the
+	// pool had one.
 	Wait time.Duration
 	// Load is the time in the Specializer, retries included. Mark is the time that the backend
 	// took to record the claim. The two run side by side.
@@ -70,5 +71,6 @@ const (
 	ReasonLost       Reason = "lost"        // it never started, failed, or was taken away
 	ReasonClosed     Reason = "closed"      // the Manager closed
 	ReasonHandedOver Reason = "handed-over" // the Manager closed and left it for a successor
+	ReasonUnadopted  Reason = "unadopted"   // the same for a Stateful pod, but no running successor took it
 	ReasonLeftover   Reason = "leftover"    // an old instance left it
 )

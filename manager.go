@@ -2,155 +2,132 @@ package poolmgr
 
 import (
 	"context"
-	"crypto/rand"
-	"log/slog"
-	"slices"
-	"strings"
+	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
-
-	"github.com/poolmgr/poolmgr/internal/outbox"
-	"github.com/poolmgr/poolmgr/internal/shrink"
+	"github.com/poolmgr/poolmgr/internal/scope"
+	"github.com/poolmgr/poolmgr/internal/writer"
 )
 
-// manager is one instance.
+// farewellPatience bounds each of the courtesies of closing, such as waiting for a successor.
+const farewellPatience = 2 * time.Second
+
+// manager is one instance. It holds the owners of its state, and carries out the API's calls.
 //
-// # Locks
+// Every event is handled in one way: take the lock, tell the owner, which marks what has become
+// dirty, and call reconcile. docs/architecture.md has the table of owners.
 //
-// There are two kinds, taken in this order:
-//
-//  1. manager.mu guards everything, unless a field says otherwise.
-//  2. entry.mu guards what a warm request reads or writes for one function. A warm request takes
-//     only this one. Fields that it only reads are written under both.
-//
-// No backend call, Specializer, hook or log handler runs under either. A method of manager
-// expects manager.mu to be held, unless it takes the lock itself.
-//
-// Code under manager.mu only records what happened, and names what that affects: hold locks an
-// entry, and rebalance marks a pool. Then unlock calls settle on each such entry and balance on
-// each such pool, which compare what is with what should be and start the work in between.
+// There are two kinds of lock. manager.mu guards everything but what a function's own lock does.
+// That one is taken second, and a warm request takes it alone. No backend call, Specializer or
+// hook runs under either.
 type manager struct {
-	cfg    Config
-	epoch  time.Time
+	mu sync.Mutex
+	shared
+	pools     map[string]*pool
+	cache     *cache
+	fleet     *fleet
+	room      *room
+	presence  *presence
+	leftovers *leftovers
+
 	ctx    context.Context // ends in stop
 	cancel context.CancelFunc
 	wg     sync.WaitGroup
-	events *outbox.Outbox[Event]
-	logs   *outbox.Outbox[slog.Record]
+	timer  *time.Timer // wakes run
+	wakeAt instant     // when it will
 
-	// What a warm request reads. It changes rarely, and needs no lock.
-	cache      cache
-	freshUntil atomic.Int64 // an instant; after it no address goes out until a heartbeat has been tried
-	needsRoom  atomic.Bool  // a caller waits at a cap, so every release is of interest
-	_          [64]byte     // keeps the lock off their cache line
-
-	mu       sync.Mutex
-	now      instant // when mu was taken
-	turn     uint64  // how often it has been taken
-	held     []*entry
-	marked   []*pool
 	awaited  func() bool // what await waits for
-	awaiting chan struct{}
-
-	pools     map[string]*pool
-	pods      shrink.Map[string, *pod] // the instance's own, by name
-	addresses shrink.Map[string, *pod] // those of them that hold an address
-	deleting  int                      // how many of them are being deleted
-	cramped   []*pool                  // pools that wait for room under a cap, oldest first
-	memories  *simplelru.LRU[key, *memory]
-	writes    chores
-	deletes   chores
-
-	membership
-	view
-
-	closed, stopped bool
-	done            chan struct{} // closed when closing has ended
-	closeErr        error         // set before that
+	reached  chan struct{}
+	closed   bool
+	done     chan struct{} // closed when closing has ended
+	closeErr error         // set before that
 }
 
-// An instant is a time on the instance's own monotonic clock. Zero is long ago.
-type instant = time.Duration
+// shared is what all owners have in common.
+type shared struct {
+	cfg    Config
+	epoch  time.Time
+	now    instant // when the lock was taken
+	round  uint64  // how often it has been
+	random *rand.Rand
+	report *reporter
+
+	podAgenda      agenda[*pod]
+	functionAgenda agenda[*function]
+	poolAgenda     agenda[*pool]
+}
+
+// startOfTime is what the clock shows at first. It keeps times apart from zero.
+const startOfTime = time.Hour
+
+func (s *shared) clock() instant { return time.Since(s.epoch) }
 
 func newManager(cfg Config) *manager {
+	newRandom := func() *rand.Rand { return rand.New(rand.NewPCG(rand.Uint64(), rand.Uint64())) }
 	m := &manager{
-		cfg:    cfg,
-		epoch:  time.Now().Add(-time.Hour),
+		shared: shared{cfg: cfg, epoch: time.Now().Add(-startOfTime), random: newRandom()},
 		pools:  map[string]*pool{},
-		events: outbox.New(cfg.OnEvent),
+		timer:  time.NewTimer(0),
 		done:   make(chan struct{}),
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	m.logs = outbox.New(func(r slog.Record) { _ = cfg.Logger.Handler().Handle(context.Background(), r) })
-	m.memories = newMemories(cfg.KeepAlive)
-	m.membership = newMembership(m.ctx)
-	m.peers = map[string]*peer{}
+	m.report = newReporter(&m.cfg)
+	m.cache = newCache(&m.shared)
+	m.room = newRoom(cfg.MaxPods)
+	m.fleet = &fleet{shared: &m.shared, writer: writer.New(m.ctx, cfg.Backend, cfg.Scope, newRandom())}
+	member := scope.NewMember(cfg.HeartbeatTimeout, m.random)
+	m.presence = newPresence(m, member)
+	m.leftovers = newLeftovers(m, scope.NewView(member, m.presence.details()))
 	return m
 }
 
 func (m *manager) sealed() {}
 
-func (m *manager) clock() instant { return time.Since(m.epoch) }
-
 func (m *manager) lock() {
 	m.mu.Lock()
 	m.now = m.clock()
-	m.turn++
+	m.round++
 }
 
-// unlock acts on all that changed under the lock, and releases it.
-func (m *manager) unlock() {
-	for m.settleEntries(); len(m.marked) > 0; m.settleEntries() {
-		p := m.marked[0]
-		m.marked = slices.Delete(m.marked, 0, 1)
-		p.marked = false
-		m.balance(p)
-	}
-	if m.awaited != nil && m.awaited() {
-		m.awaited = nil
-		close(m.awaiting)
-	}
-	m.mu.Unlock()
-}
-
-// hold locks an entry until it has been settled. Holding it again does nothing.
-func (m *manager) hold(e *entry) {
-	if !e.held {
-		e.mu.Lock()
-		e.held = true
-		m.held = append(m.held, e)
+// run handles the two kinds of event that have no goroutine of their own: time, and the results of writes.
+func (m *manager) run() {
+	for {
+		select {
+		case <-m.ctx.Done():
+			return
+		case <-m.timer.C:
+			m.lock()
+			m.wakeAt = 0
+			m.podAgenda.ring(m.now)
+			m.functionAgenda.ring(m.now)
+			m.poolAgenda.ring(m.now)
+		case result := <-m.fleet.writer.Results():
+			m.lock()
+			m.written(result)
+		}
+		m.reconcile()
+		m.mu.Unlock()
 	}
 }
 
-// peek runs read with the entry locked, and does not settle it.
-func (m *manager) peek(e *entry, read func()) {
-	if !e.held {
-		e.mu.Lock()
-		defer e.mu.Unlock()
+func (m *manager) written(result writer.Result) {
+	if result.Err == nil {
+		m.presence.member.Heard(m.now)
 	}
-	read()
-}
-
-// settleEntries settles and unlocks the held entries. A loop over many calls it as it goes, so
-// that their warm requests do not wait for the end.
-func (m *manager) settleEntries() {
-	for i := 0; i < len(m.held); i++ {
-		e := m.held[i]
-		m.settle(e)
-		e.held, m.held[i] = false, nil
-		e.mu.Unlock()
+	if result.Retrying {
+		m.report.warn("a write failed; will retry", result.Record.Environment, "write", result.Op, "pod", result.Pod, "error", result.Err)
+		return
 	}
-	m.held = m.held[:0]
-}
-
-// rebalance has the pool balanced before the lock is released.
-func (m *manager) rebalance(p *pool) {
-	if !p.marked {
-		p.marked = true
-		m.marked = append(m.marked, p)
+	switch owner := result.Owner.(type) {
+	case *scope.Pod:
+		m.leftovers.deleted(owner, result)
+	case *pod:
+		if owner.leftover != nil {
+			m.leftovers.adopted(owner, result)
+		} else if watch, _ := m.leftovers.view.Watch(); m.fleet.written(owner, result, watch) {
+			m.leftovers.view.SawPod(owner.status)
+		}
 	}
 }
 
@@ -159,41 +136,22 @@ func (m *manager) rebalance(p *pool) {
 func (m *manager) await(ctx context.Context, ok func() bool) {
 	reached := make(chan struct{})
 	m.lock()
-	m.awaited, m.awaiting = ok, reached
-	m.unlock()
+	m.awaited, m.reached = ok, reached
+	m.reconcile()
+	m.mu.Unlock()
 	select {
 	case <-reached:
 	case <-ctx.Done():
 	}
 }
 
-// stop ends every goroutine. Alarms that ring later do nothing.
+// stop ends every goroutine.
 func (m *manager) stop() {
 	m.lock()
-	m.closed, m.stopped = true, true
-	for _, peer := range m.peers {
-		peer.alarm.stop()
-	}
-	m.unlock()
-	m.cancel()
+	m.cancel() // under the lock, so that reconcile starts nothing after it
+	m.mu.Unlock()
 	m.wg.Wait()
-	m.events.Flush(farewellPatience)
-	m.logs.Flush(farewellPatience)
+	m.fleet.writer.Wait()
+	m.timer.Stop()
+	m.report.flush()
 }
-
-func (m *manager) emit(event Event) {
-	if m.cfg.OnEvent != nil {
-		m.events.Send(event)
-	}
-}
-
-func (m *manager) log(level slog.Level, message string, args ...any) {
-	if m.cfg.Logger.Enabled(m.ctx, level) {
-		record := slog.NewRecord(time.Now(), level, message, 0)
-		record.Add(args...)
-		m.logs.Send(record)
-	}
-}
-
-// newID returns 60 random bits as the start of a DNS label.
-func newID() string { return "i" + strings.ToLower(rand.Text()[:12]) }

@@ -1,296 +1,366 @@
 package poolmgr
 
 import (
-	"container/list"
-	"fmt"
+	"cmp"
 	"slices"
 	"time"
 
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/backoff"
+	"github.com/poolmgr/poolmgr/internal/health"
+	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/quota"
+	"github.com/poolmgr/poolmgr/internal/ranked"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
-const (
-	// trimInterval is how long a pool is too large before it gives up half of the excess.
-	trimInterval = 15 * time.Second
-	// maxUntried bounds the pods that load a version at once before any has succeeded, so that
-	// a burst on a broken function spends few.
-	maxUntried = 4
-)
-
-// A pool is one environment's generic pods, and the functions that wait for them.
+// A pool is one environment's generic pods, and the functions that wait for them. It keeps the
+// facts, and asks package plan what follows from them.
 type pool struct {
-	env               *Environment // replaced, never changed
-	current, previous *template    // previous is nil except during a roll
-	entries           shrink.Map[*entry, *entry]
+	*shared
+	task      task[*pool]
+	env       *Environment // replaced, never changed
+	templates [2]*template // by plan.Side; there is no previous one except during a roll
+	size      plan.Size
+	claims    claims
+	trials    ranked.Heap[*pod] // loads that came from forTrial
+	trust     health.Trust
 
-	marked   bool
-	active   bool // it keeps warm pods
-	removed  bool // it exists only until its pods have gone
-	lastUsed instant
+	functions shrink.Map[*function, *function]
+	awake     int  // those that are not dormant
+	active    bool // it keeps warm pods
+	removed   bool // it exists only until its pods have gone
+	lastUsed  instant
 
-	queues [forRefill]list.List // of *entry, served in turn within a class
-	claims [forRefill]int       // the pods that they want
+	room      *room
+	cap       *quota.Cap
+	account   *quota.Account
+	want      *quota.Want
+	spare     *quota.Offer
+	guesses   backoff.Streak // that the backend is full
+	guessedAt instant
 
-	rate      rate
-	startTime time.Duration // a moving average
-	refillAt  instant
-	trimAt    instant // zero unless the pool is too large
-	alarm     alarm
-	catchUp   catchUp
+	counts       podlife.Counts // of all the environment's pods
+	fingerprints map[string]int // the same, by template
+	adoptingWarm int
 
-	pods, deleting int // all of the environment's, and those being deleted
-	adoptingWarm   int
-	shortage       shortage
-
-	specializations, coldStarts, emptyWaits int64
+	specializations, coldStarts, emptyPoolWaits int64
 }
 
-// A class says why a pod is wanted. Lower ones come first.
-type class int
-
-const (
-	forCold   class = iota // callers wait, and the function has no pod
-	forSpread              // callers wait, and its pods are full
-	forAhead               // a floor, or an expected call
-	forRoll                // to replace a pod of an old template
-	forRefill              // for the pool itself
-)
-
-// A claim is a function's standing request for warm pods.
-type claim struct {
-	n     int
-	class class
-	place *list.Element // nil while it may not take one
-	since instant
-	turn  uint64 // the manager's, at since
+func newPool(s *shared, r *room) *pool {
+	p := &pool{shared: s, room: r, env: &Environment{}, templates: [2]*template{{}}, fingerprints: map[string]int{}}
+	s.poolAgenda.enrol(&p.task, p)
+	p.account, p.cap = r.newAccount()
+	p.want, p.spare = p.account.NewWant(p), p.account.NewOffer(p)
+	return p
 }
 
-func (m *manager) setClaim(e *entry, n int, class class) {
-	p, c := e.pool, &e.claim
-	mayTake := n > 0 && (e.loaded || len(e.pending) < maxUntried)
-	if c.n == n && (n == 0 || (c.class == class && mayTake == (c.place != nil))) {
-		return
+// configure applies an Environment. It returns the generic pods that it has no more use for, and
+// whether anything has changed for the functions.
+func (p *pool) configure(env *Environment, fingerprint string) (dropped []*pod, changed bool) {
+	old, current, previous := p.env, p.templates[plan.Current], p.templates[plan.Previous]
+	p.env, p.removed, p.size.Min, p.size.Max = env, false, env.MinWarm, env.MaxWarm
+	p.cap.SetLimit(cmp.Or(env.MaxPods, quota.NoLimit))
+	p.active, p.lastUsed = p.active || env.Eager, p.now
+	p.task.markDirty()
+	if env.StartTimeout < old.StartTimeout {
+		for _, generic := range slices.Concat(current.pods(), previous.pods()) {
+			generic.task.markDirty()
+		}
 	}
-	if c.place != nil && (!mayTake || class != c.class) {
-		p.queues[c.class].Remove(c.place)
-		c.place = nil
+	if fingerprint == current.fingerprint {
+		return nil, env.Concurrency != old.Concurrency || env.MaxPodsPerFunction != old.MaxPodsPerFunction
 	}
-	if c.n == 0 || class != c.class {
-		c.since, c.turn = m.now, m.turn
+	next := &template{value: env.Template, fingerprint: fingerprint}
+	if previous != nil && previous.fingerprint == fingerprint {
+		next, previous = previous, nil // a roll back
 	}
-	p.claims[c.class] -= c.n
-	p.claims[class] += n
-	c.n, c.class = n, class
-	if mayTake && c.place == nil {
-		c.place = p.queues[class].PushBack(e)
+	// Of the two that came before, the one that works is kept to fall back on.
+	if current.health.Reached(health.Starting) && !current.health.Flawed(p.now) && (previous == nil || current.warm.Len() > 0) {
+		current, previous = previous, current
 	}
-	if n > 0 {
-		p.active = true
-	}
-	m.rebalance(p)
+	p.templates = [2]*template{plan.Current: next, plan.Previous: previous}
+	return current.pods(), true
 }
 
-func (p *pool) waitingFunctions() int { return p.queues[forCold].Len() + p.queues[forSpread].Len() }
+// remove ends the pool, and returns its generic pods, which must drain.
+func (p *pool) remove() []*pod {
+	pods := slices.Concat(p.templates[plan.Current].pods(), p.templates[plan.Previous].pods())
+	p.removed, p.active, p.templates = true, false, [2]*template{{}}
+	p.task.markDirty()
+	return pods
+}
+
+// rest has a pool that may start no pods ask for none, and reports whether it has ended for good.
+func (p *pool) rest() (ended bool) {
+	p.want.Set(quota.Request{})
+	p.spare.Withdraw()
+	if ended = p.removed && p.counts.Total()+p.functions.Len() == 0; ended {
+		p.task.end()
+	}
+	return ended
+}
+
+func (p *pool) join(f *function) {
+	p.functions.Set(f, f)
+	p.setAwake(true)
+}
+
+func (p *pool) leave(f *function) {
+	p.claim(f, demand{})
+	p.functions.Delete(f)
+	p.task.markDirty()
+}
+
+func (p *pool) setAwake(awake bool) {
+	if awake {
+		p.awake++
+	} else if p.awake--; p.awake == 0 {
+		p.task.markDirty()
+	}
+}
+
+func (p *pool) used(at instant) { p.lastUsed = max(p.lastUsed, at) }
+
+// claim replaces what a function asks for.
+func (p *pool) claim(f *function, d demand) {
+	rolls := 0
+	if d.roll {
+		rolls = 1
+	}
+	more, roll := p.claims.set(f, &f.claim, d.pods, d.line), p.claims.set(f, &f.rollClaim, rolls, d.rollLine)
+	if more || roll {
+		p.active = p.active || d.pods+rolls > 0
+		p.task.markDirty()
+	}
+}
+
+// moved follows one of the environment's pods from state to state.
+func (p *pool) moved(moving *pod, from, to podlife.State) {
+	p.counts.Move(from, to)
+	p.task.markDirty()
+	moving.place.Remove()
+	switch t := moving.template; to {
+	case podlife.Starting:
+		t.starting.Append(&moving.place)
+	case podlife.Blocked:
+		t.blocked.Append(&moving.place)
+	case podlife.Warm:
+		t.warm.Append(&moving.place)
+		p.passed(moving, health.Starting)
+		if from == podlife.Starting {
+			p.size.Started(p.now - moving.life.Born())
+		}
+	case podlife.Deleting:
+		if from == podlife.Blocked && moving.status.Phase == backend.Blocked {
+			p.failed(moving, health.Starting, moving.obstacle()) // or the cause would go with the pod
+		}
+	case podlife.Adopting:
+		p.active, p.lastUsed = true, p.now
+		p.size.PutOff(p.now + 100*time.Millisecond) // warm pods may be next
+	case podlife.Gone:
+		if p.fingerprints[moving.fingerprint]--; p.fingerprints[moving.fingerprint] == 0 {
+			delete(p.fingerprints, moving.fingerprint)
+		}
+	}
+	if from == podlife.Unborn {
+		p.fingerprints[moving.fingerprint]++
+	}
+	if moving.function == nil && to == podlife.Adopting {
+		p.adoptingWarm++
+	} else if moving.function == nil && from == podlife.Adopting {
+		p.adoptingWarm--
+	}
+}
+
+func (p *pool) fingerprint() string { return p.templates[plan.Current].fingerprint }
 
 // target is the size that the pool aims for, apart from claims.
-func (p *pool) target(now instant) int {
+func (p *pool) target() int {
 	if !p.active {
 		return 0
 	}
-	return poolSize(p.rate.perSecond(now), p.startTime, p.env.MinWarm, p.env.MaxWarm)
+	return p.size.Target(p.now)
 }
 
-// claimed counts the pods that are wanted for a class and those before it.
-func (p *pool) claimed(upTo class) (n int) {
-	for _, claims := range p.claims[:min(upTo, forAhead)+1] {
-		n += claims
+// refillTarget is how much of the target to start pods for now.
+func (p *pool) refillTarget(target int) int {
+	target, until := p.size.Refill(p.now, target)
+	p.task.markDirtyAt(until)
+	return target - p.adoptingWarm
+}
+
+// waitForWarm is how long a new claim may expect to wait.
+func (p *pool) waitForWarm() time.Duration {
+	if p.templates[plan.Current].warm.Len() > 0 {
+		return 0
 	}
-	if upTo >= forRoll {
-		n += min(p.claims[forRoll], rollWidth)
+	return p.size.StartTime()
+}
+
+// longestStart is how long a pod may plausibly take to start.
+func (p *pool) longestStart() time.Duration {
+	return min(cmp.Or(2*p.size.StartTime(), p.env.StartTimeout), p.env.StartTimeout)
+}
+
+// trialsAllowed is how many more trials may go with the cold starts.
+func (p *pool) trialsAllowed() int { return p.trust.Allowance(p.now) - p.trials.Len() }
+
+func (p *pool) snapshot() plan.Pool {
+	state := plan.Pool{
+		Rolling: p.templates[plan.Previous] != nil, Claims: p.claims.byClass(p.trialsAllowed()), Kept: p.claims.pods[forRetry],
+		Target: p.target(), HasRoom: p.account.HasRoom(),
 	}
-	return n
-}
-
-// quiet is how long work that follows a cold start stands aside, so as not to compete with it
-// for the backend. It is too short to matter next to a pod's start.
-func (p *pool) quiet() time.Duration { return min(p.startTime/20, 50*time.Millisecond) }
-
-// A catchUp is a spell of loads for callers who found the pool empty. Their runtimes may still be
-// booting, and more pods would take processors from them, so the pool is refilled but does not grow.
-type catchUp struct {
-	loads  int
-	target int     // the pool's, when the spell began
-	until  instant // one start time later, when the pool grows regardless
-}
-
-func (m *manager) beginLateLoad(p *pool) {
-	if p.catchUp.loads == 0 {
-		p.catchUp = catchUp{target: p.target(m.now), until: m.now + p.startTime}
+	for side, t := range p.templates {
+		var pauseEnds instant
+		state.Stocks[side], pauseEnds = t.stock(p.now)
+		p.task.markDirtyAt(pauseEnds)
 	}
-	p.catchUp.loads++
+	return state
 }
 
-func (m *manager) endLateLoad(p *pool) {
-	if p.catchUp.loads--; p.catchUp.loads == 0 {
-		m.rebalance(p)
+// match returns the function whose turn it is and a warm pod for it, or nil if there are not both.
+// The pod is the oldest, which is the likeliest to be listening.
+func (p *pool) match() (*function, *pod, line) {
+	if !p.claims.anyFor(forTrial) {
+		p.trust.Rest()
+	}
+	l, ok := p.claims.next(p.trialsAllowed())
+	if !ok {
+		return nil, nil, l
+	}
+	state := p.snapshot()
+	side, ok := state.Take(l == forRoll)
+	if !ok {
+		return nil, nil, l
+	}
+	p.task.markDirty()
+	return p.claims.takeTurn(l), p.templates[side].warm.First(), l
+}
+
+// surplus returns generic pods that the pool has no use for, and why.
+func (p *pool) surplus() ([]*pod, Reason) {
+	current, previous := p.templates[plan.Current], p.templates[plan.Previous]
+	if p.idle() {
+		p.active = false
+		return slices.Concat(current.pods(), previous.pods()), ReasonIdle
+	}
+	state := p.snapshot()
+	if side, n := state.Outdated(); n > 0 {
+		return []*pod{p.templates[side].leastReady()}, [...]Reason{plan.Current: ReasonSurplus, plan.Previous: ReasonOutdated}[side]
+	}
+	if previous != nil && current.health.Reached(health.Loading) && state.Stocks[plan.Previous].Size() == 0 && !state.FallingBack() {
+		p.templates[plan.Previous] = nil // the roll is over
+	}
+	source, stock := p.templates[state.Source()], state.Stocks[state.Source()]
+	if state.Excess(stock.Warm, p.env.MaxWarm) > 0 {
+		return []*pod{source.warm.Late()}, ReasonSurplus
+	}
+	if side, serves, _, ok := state.Spare(); ok && serves > quota.Trial && p.env.MaxPods > 0 && p.counts.In(podlife.Adopting, podlife.Offered) > p.env.MaxPods {
+		return []*pod{p.templates[side].leastReady()}, ReasonCap // the cap has been lowered
+	}
+	n, again := p.size.Trim(p.now, state.Target, state.Excess(stock.Size(), state.Target))
+	p.task.markDirtyAt(again)
+	if n == 0 {
+		return nil, ""
+	}
+	return source.pods()[:n], ReasonSurplus
+}
+
+// nextSwap returns a function that should give up an outdated pod before it has the replacement,
+// or nil: one at its MaxPods once a new pod is warm, or any if there is no other room for one.
+func (p *pool) nextSwap() *function {
+	if !p.claims.anyFor(forRoll, forSwap) {
+		return nil
+	}
+	state, l := p.snapshot(), forSwap
+	if !p.claims.anyFor(forSwap) {
+		l = forRoll
+	}
+	_, warm := state.Take(true)
+	cornered := state.Stocks[plan.Current].Size() == 0 && p.want.Hopeless(quota.Roll)
+	if (warm && l == forSwap || cornered) && p.templates[plan.Current].health.TrySwap(p.now, p.random) {
+		return p.claims.takeTurn(l)
+	}
+	return nil
+}
+
+func (p *pool) swapped() { p.templates[plan.Current].health.Swapped() }
+
+// nextStart returns the template of the pod to start now that there is room, or nil.
+func (p *pool) nextStart() *template {
+	p.task.markDirty()
+	state := p.snapshot()
+	if side, _, lack := state.Start(p.refillTarget(state.Target)); lack > 0 {
+		return p.templates[side]
+	}
+	return nil
+}
+
+// hopeless returns the functions that no pod is on its way for, and the cause, once that has lasted.
+// In an outage none is. Otherwise each pod that is starting lets one function wait on.
+func (p *pool) hopeless(outage error) ([]*function, error) {
+	if p.claims.waiting() == 0 {
+		return nil, nil
+	}
+	if outage != nil {
+		return p.claims.unlucky(0), outage
+	}
+	state := p.snapshot()
+	t := p.templates[state.Source()]
+	aboutToTry := p.want.Pods() > 0 && p.want.HasRoom() || p.refillTarget(state.Target) < state.Target
+	if !t.failing(p.now) || state.Unserved() <= 0 || aboutToTry {
+		return nil, nil
+	}
+	if at := max(t.lastsAt(), p.guessedAt+guessPatience); p.now < at {
+		p.task.markDirtyAt(at)
+		return nil, nil
+	}
+	return p.claims.unlucky(t.starting.Len()), t.cause(p.now)
+}
+
+// beginLoad notes that a function has taken one of the pool's pods. Late says that its caller
+// found the pool empty.
+func (p *pool) beginLoad(loading *pod, l line, late bool) {
+	if l != forRoll {
+		p.size.Claimed(p.now)
+	}
+	if l == forTrial {
+		p.trials.Append(&loading.place)
+	}
+	if late {
+		p.size.LateLoad(p.now, +1)
 	}
 }
 
-func (m *manager) rebalanceAt(p *pool, at instant) { m.wake(&p.alarm, at, func() { m.rebalance(p) }) }
+// cancelLoad notes that the pod's load is no longer wanted.
+func (p *pool) cancelLoad(loading *pod) {
+	loading.place.Remove()
+	p.task.markDirty()
+}
 
-// balance brings a pool up to date: it hands out warm pods, starts those that are missing, and
-// gives up those that are not needed.
-func (m *manager) balance(p *pool) {
-	if p.removed {
-		m.setShortage(p, forRefill, 0)
-		p.alarm.stop()
-		if p.pods+p.entries.Len() == 0 && m.pools[p.env.Name] == p {
-			delete(m.pools, p.env.Name)
+// endLoad notes how an attempt ended.
+func (p *pool) endLoad(a *attempt) {
+	p.task.markDirty()
+	if a.late {
+		p.size.LateLoad(p.now, -1)
+	}
+	if a.event.Err != nil {
+		if a.line == forTrial && !a.event.Canceled && a.blame <= health.DeafPod {
+			p.trust.Failed(p.now)
 		}
 		return
 	}
-	if !m.member {
-		return
+	p.passed(a.pod, health.Loading)
+	if a.line == forTrial {
+		p.trust.Passed()
 	}
-	target := p.target(m.now)
-	if m.assign(p, target) {
-		m.rebalance(p) // once the entry that got the pod has been settled
-		return
+	p.specializations++
+	if a.event.ColdStart {
+		p.coldStarts++
 	}
-	m.expireStarts(p)
-	m.trim(p, target)
-	m.refill(p, target)
-	m.reportTrouble(p)
-}
-
-// assign gives one warm pod to the function whose turn it is, if there are both.
-func (m *manager) assign(p *pool, target int) bool {
-	for class := range forRefill {
-		front := p.queues[class].Front()
-		if front == nil {
-			continue
-		}
-		warm := p.warmFor(class, target, m.hasRoom(p))
-		if warm == nil {
-			return false
-		}
-		e := p.queues[class].Remove(front).(*entry)
-		e.claim.place = nil
-		m.hold(e)
-		if class == forRoll {
-			m.replace(e, warm)
-		} else {
-			p.rate.add(m.now)
-			m.specialize(e, warm, nil)
-		}
-		if p.refillAt <= m.now {
-			p.refillAt = m.now + p.quiet()
-		}
-		return true
-	}
-	return false
-}
-
-// refill starts the missing pods, all side by side, as far as caps and back-off allow.
-func (m *manager) refill(p *pool, target int) {
-	if m.now < p.refillAt {
-		target = 0
-		m.rebalanceAt(p, p.refillAt)
-	} else if c := p.catchUp; c.loads > 0 && m.now < c.until && target > c.target {
-		target = c.target
-		m.rebalanceAt(p, c.until)
-	}
-	for {
-		t, class, lack := m.nextStart(p, target)
-		if lack == 0 || !m.mayStart(p, class) {
-			m.setShortage(p, class, lack)
-			return
-		}
-		m.startPod(p, t)
-		m.tookRoom(p)
-	}
-}
-
-// nextStart returns the template of the next pod to start, why it is wanted, and how many of
-// that class are lacking.
-func (m *manager) nextStart(p *pool, target int) (t *template, why class, lack int) {
-	t, last := p.current, forRoll
-	if p.fallingBack() {
-		if t.size() == 0 && p.active && m.mayTry(p, t) {
-			return t, forRoll, 1 // to learn whether it works by now
-		}
-		t, last = p.previous, forAhead
-	}
-	lack = p.claimed(last) + target - t.size() - p.adoptingWarm
-	if lack <= 0 || !m.mayTry(p, t) {
-		return nil, forRefill, 0
-	}
-	for class := range last + 1 {
-		if n := p.claimed(class) - len(t.warm) - len(t.starting); n > 0 {
-			return t, class, min(n, lack)
-		}
-	}
-	return t, forRefill, lack
-}
-
-// trim shrinks the pool: at once above MaxWarm, and otherwise slowly, unready pods first.
-func (m *manager) trim(p *pool, target int) {
-	m.trimPrevious(p, target)
-	t, claimed := p.source(), p.claimed(forRoll)
-	for len(t.warm) > p.env.MaxWarm+claimed {
-		m.drain(t.warm[len(t.warm)-1], ReasonSurplus)
-	}
-	for room(p.env.MaxPods, p.pods-p.deleting) < 0 && p.spare(forSpread) != nil {
-		m.drain(p.spare(forSpread), ReasonCap) // the cap has been lowered
-	}
-	excess := t.size() - claimed - target
-	switch {
-	case excess <= 0:
-		p.trimAt = 0
-		if target > p.env.MinWarm {
-			m.rebalanceAt(p, m.now+trimInterval) // the target falls as time passes
-		}
-		return
-	case p.trimAt == 0:
-		p.trimAt = m.now + trimInterval
-	case m.now >= p.trimAt:
-		for range (excess + 1) / 2 {
-			m.drain(t.leastReady(), ReasonSurplus)
-		}
-		p.trimAt = m.now + trimInterval
-	}
-	m.rebalanceAt(p, p.trimAt)
-}
-
-// reportTrouble fails the callers that no pod is on its way for, once the cause has lasted.
-func (m *manager) reportTrouble(p *pool) {
-	t := p.source()
-	lastsAt, troubled := t.lastsAt()
-	uncovered := p.claimed(forSpread) - len(t.starting) - len(t.warm)
-	switch {
-	case !troubled || uncovered <= 0 || m.now < p.refillAt:
-		return
-	case m.now < lastsAt:
-		m.rebalanceAt(p, lastsAt)
-		return
-	}
-	// Each pod that is still starting lets one function wait on: a cold one, and the latest to come.
-	uncovered = p.waitingFunctions() - len(t.starting)
-	err := fmt.Errorf("%w: %w", ErrCannotStart, t.cause())
-	for _, class := range []class{forSpread, forCold} {
-		for place := p.queues[class].Front(); place != nil && uncovered > 0; place = place.Next() {
-			m.refuse(place.Value.(*entry), err)
-			uncovered--
-		}
-	}
-}
-
-// drainGeneric removes every generic pod of a template, which may be nil.
-func (m *manager) drainGeneric(t *template, reason Reason) {
-	if t == nil {
-		return
-	}
-	for _, p := range slices.Backward(slices.Concat(t.warm, t.starting, t.blocked)) {
-		m.drain(p, reason)
+	if a.late {
+		p.emptyPoolWaits++
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/health"
+	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
 // A Manager hands out pods for functions. It is safe for concurrent use. Only [New] makes one,
@@ -50,16 +52,17 @@ type Manager interface {
 	// keeps this instance from adopting the pods that others have for them now.
 	Evict(name string, versions ...string)
 
-	// Stats returns a snapshot. It takes time in proportion to the number of pods, during which
-	// cold starts wait and warm requests do not.
+	// Stats returns a snapshot. It takes time in proportion to the number of functions, which it
+	// reads one at a time, so that no request waits for the whole.
 	Stats() Stats
 
 	// Close refuses new calls, fails waiters with ErrClosed, and lets held leases finish, for
 	// at most MaxFunctionTimeout. Without Handover it also waits out that time for pods that were
-	// looked up. It returns nil once the instance's pods are deleted or handed
-	// over, and then no goroutine is left. If the context ends first it returns an error that
-	// wraps the context's, and closing goes on in the background; call Close again to wait for
-	// it. What a process leaves by exiting then, another instance cleans up.
+	// looked up. It returns nil once the instance's pods are deleted or handed over, and then no
+	// goroutine is left. Its error names any Stateful function whose pod a running successor did
+	// not adopt. If the context ends first it returns an error that wraps the context's, and
+	// closing goes on in the background; call Close again to wait for it. What a process leaves
+	// by exiting then, another instance cleans up.
 	Close(context.Context) error
 
 	sealed()
@@ -83,7 +86,7 @@ type Config struct {
 	// KeepAlive, if set, decides in place of IdleTimeout how long a Shared function keeps its
 	// last pod. See [Adaptive].
 	KeepAlive KeepAlive
-	// ReapInterval is how often idle pods and pools are looked for. The default is 1 minute.
+	// ReapInterval is how often idle pods and pools are deleted. The default is 1 minute.
 	ReapInterval time.Duration
 	// MaxFunctionTimeout is the longest that a request may need. A pod that may be running one
 	// is given this long before it is deleted. The default is 5 minutes.
@@ -93,7 +96,8 @@ type Config struct {
 	HeartbeatTimeout time.Duration
 
 	// MaxPods caps this instance's pods, in every state. At the cap, the least recently used
-	// idle pod makes room for a waiting caller. The default is no cap.
+	// idle pod makes room for a waiting caller. Functions that have never loaded take such room
+	// sparingly, until some do load. The default is no cap.
 	MaxPods int
 	// MaxWaiters bounds the callers that wait for one function, and the functions that wait for
 	// one pool. Further calls get ErrOverloaded at once. The default is 10,000.
@@ -162,50 +166,24 @@ func start(ctx context.Context, cfg Config) (*manager, error) {
 	}
 	m := newManager(cfg)
 	for i, env := range cfg.Environments {
-		fingerprint, err := m.check(&env)
-		if err == nil && m.pools[env.Name] != nil {
-			err = invalid("Environment.Name", "%q is used twice", env.Name)
+		err := invalid("Environment.Name", "%q is used twice", env.Name)
+		if m.pools[env.Name] == nil {
+			err = m.setEnvironment(env)
 		}
 		if err != nil {
 			m.stop()
 			return nil, fmt.Errorf("Config.Environments[%d]: %w", i, err)
 		}
-		m.lock()
-		m.configure(env, fingerprint)
-		m.unlock()
 	}
-	if err := m.join(ctx); err != nil {
+	m.wg.Go(m.run)
+	if err := m.presence.join(ctx); err != nil {
 		m.stop()
-		// A failed call may have stored the heartbeat all the same.
-		undo, cancel := context.WithTimeout(context.WithoutCancel(ctx), 500*time.Millisecond)
-		defer cancel()
-		_ = cfg.Backend.DeleteHeartbeat(undo, m.heartbeat())
+		m.presence.undoJoin(ctx)
 		return nil, err
 	}
-	m.wg.Go(m.keepBeating)
-	m.wg.Go(m.keepReaping)
 	// An adoption that outlasts the context goes on, and its function's callers wait for it.
-	m.await(ctx, func() bool { return m.adopting == 0 })
+	m.await(ctx, func() bool { return m.fleet.counts[podlife.Adopting] == 0 })
 	return m, nil
-}
-
-// join stores the first heartbeat and waits for a complete view of the scope.
-func (m *manager) join(ctx context.Context) error {
-	began := m.clock()
-	if err := m.cfg.Backend.CreateHeartbeat(ctx, m.heartbeat()); err != nil {
-		return fmt.Errorf("creating a heartbeat: %w", errors.Join(err, ctx.Err()))
-	}
-	m.freshUntil.Store(int64(began + m.cfg.HeartbeatTimeout))
-	m.wg.Go(m.keepWatching)
-	m.await(ctx, func() bool { return m.synced || m.watchErr != nil })
-
-	m.lock()
-	defer m.unlock()
-	if !m.synced {
-		return fmt.Errorf("watching scope %q: %w", m.cfg.Scope, errors.Join(m.watchErr, ctx.Err()))
-	}
-	m.joined()
-	return nil
 }
 
 func (m *manager) Close(ctx context.Context) error {
@@ -218,15 +196,15 @@ func (m *manager) Close(ctx context.Context) error {
 		reason := ReasonClosed
 		if m.cfg.Handover {
 			reason = ReasonHandedOver
-			m.beatNow() // tells peers to expect the pods
+			m.presence.beatNow() // tells peers to expect the pods
 		}
 		for _, p := range m.pools {
 			m.shut(p, reason, ErrClosed)
 		}
-		m.memories.Purge()
+		m.reconcile()
 		go m.finishClosing()
 	}
-	m.unlock()
+	m.mu.Unlock()
 
 	select {
 	case <-m.done:
@@ -238,15 +216,9 @@ func (m *manager) Close(ctx context.Context) error {
 	default:
 	}
 	m.lock()
-	defer m.unlock()
-	waiting := 0
-	for p := range m.pods.Values() {
-		if p.state == draining {
-			waiting++
-		}
-	}
+	defer m.mu.Unlock()
 	return fmt.Errorf("poolmgr: still closing, with %d pods left, %d of them waiting for held leases or for MaxFunctionTimeout: %w",
-		m.pods.Len(), waiting, errors.Join(ctx.Err(), m.backendError()))
+		m.fleet.remaining(), m.fleet.counts[podlife.Draining], errors.Join(ctx.Err(), m.presence.err()))
 }
 
 // finishClosing waits for the pods to go, then ends the heartbeat, which must outlive them.
@@ -254,23 +226,24 @@ func (m *manager) finishClosing() {
 	defer close(m.done)
 	defer m.stop()
 
-	drain, cancel := context.WithTimeout(m.ctx, m.cfg.MaxFunctionTimeout+outagePatience)
+	drain, cancel := context.WithTimeout(m.ctx, m.cfg.MaxFunctionTimeout+health.OutagePatience)
 	defer cancel()
-	m.await(drain, func() bool { return m.pods.Len() == 0 })
+	m.await(drain, func() bool { return m.fleet.remaining() == 0 })
 	sweep, cancel := context.WithTimeout(m.ctx, farewellPatience)
 	defer cancel()
-	m.await(sweep, func() bool { return m.sweeping == 0 })
+	m.await(sweep, func() bool { return m.leftovers.deletes+m.presence.calls == 0 })
 
-	m.stopBeating()
-	<-m.beatingDone
 	m.lock()
-	left, cause := m.pods.Len()+m.abandoned, m.backendError()
-	m.unlock()
-	err := m.leave()
-	if left > 0 {
-		err = errors.Join(fmt.Errorf("%d pods are left for another instance to clean up", left), cause, err)
+	var unfinished error
+	if left := m.fleet.remaining() + m.leftovers.abandoned; left > 0 {
+		unfinished = errors.Join(fmt.Errorf("%d pods are left for another instance to clean up", left), m.presence.err())
 	}
-	if err != nil {
+	m.mu.Unlock()
+	clean, err := m.presence.leave()
+
+	m.lock()
+	defer m.mu.Unlock()
+	if err := errors.Join(unfinished, m.leftovers.endHandover(clean), err); err != nil {
 		m.closeErr = fmt.Errorf("poolmgr: closing: %w", err)
 	}
 }

@@ -2,81 +2,63 @@ package poolmgr
 
 import (
 	"cmp"
-	"slices"
+
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/keepalive"
 )
 
-// keepReaping looks for idle pods and pools every ReapInterval.
-func (m *manager) keepReaping() {
-	for sleep(m.ctx, m.cfg.ReapInterval) {
-		m.lock()
-		var entries []*entry
-		for _, p := range m.pools {
-			entries = slices.AppendSeq(entries, p.entries.Values())
-		}
-		m.unlock()
-		// One function at a time, so that cold starts go on in between.
-		for _, e := range entries {
-			m.lock()
-			m.reapPods(e)
-			m.unlock()
-		}
-		m.lock()
-		for _, p := range m.pools {
-			m.reapPool(p)
-		}
-		m.expireMemories()
-		m.rebalanceCramped() // a pod that was looked up may be free to make room by now
-		m.unlock()
-	}
+// Nothing searches for idle pods or pools. Each has a look on the agenda for the earliest time at
+// which it could be idle. If it has been used since, the look finds that, and asks for another.
+
+// reapTime returns the first multiple of ReapInterval at or after a time.
+func (s *shared) reapTime(at instant) instant {
+	interval := s.cfg.ReapInterval
+	return startOfTime + (max(at-startOfTime, 0)+interval-1)/interval*interval
 }
 
-// reapPods deletes the function's idle pods, down to its floor.
-func (m *manager) reapPods(e *entry) {
-	m.hold(e)
-	if m.now-e.claim.since >= m.cfg.IdleTimeout {
-		e.prewarm = false // no pod could be had in time
-	}
-	for i := len(e.serving) - 1; i >= 0; i-- {
-		if p := e.serving[i]; m.idle(p) && (e.usable() > e.floor || !p.ready) {
-			m.drain(p, ReasonIdle)
+// idle reports whether a serving pod has been unused for too long. It needs the lock.
+func (f *function) idle(p *pod) bool {
+	u, now := &p.use, f.pool.now
+	timeout := min(cmp.Or(f.limits.idleTimeout, f.pool.cfg.IdleTimeout), format.Longest)
+	planned := f.planned() && f.serving.Len() == 1 && u.ready
+	until, look := u.lastUsed+timeout, instant(0)
+	switch {
+	case u.leases > 0, f.waiters.Len() > 0, u.ready && f.usable <= f.floor:
+		until, u.watched = now+timeout, u.watched || planned
+	case f.limits.mode == Stateful:
+		until = max(u.lastUsed, f.lastUsed) + timeout // a caller may have waited for it in vain
+	case planned:
+		until = f.lastUsed + f.history.Plan(timeout).KeepUntil(now-f.lastUsed)
+		if u.lookedUp != 0 {
+			until = max(until, u.lookedUp+timeout) // as Lookup promised
+		}
+		// A request after a long gap changes the plan, so from then on the Manager must hear of one.
+		if look = f.lastUsed + keepalive.ShortGap; now >= look {
+			look, u.watched = 0, true
 		}
 	}
+	until = f.pool.reapTime(max(until, p.inherited))
+	if now >= until {
+		return true
+	}
+	p.task.markDirtyAt(f.pool.reapTime(earliest(until, look)))
+	return false
 }
 
-func (m *manager) idle(p *pod) bool {
-	e := p.entry
-	if p.leases > 0 || p.unstamped || m.now < p.inherited {
+// planned reports whether the keep-alive policy decides on the function's last pod. It needs the lock.
+func (f *function) planned() bool {
+	return f.history != nil && f.called && f.lastUsed != 0 && f.limits.mode == Shared && f.limits.idleTimeout == 0
+}
+
+// idle reports whether the pool should give up its warm pods, since nothing has used its
+// environment for IdleTimeout.
+func (p *pool) idle() bool {
+	if !p.active || p.env.Eager || p.awake > 0 || p.claims.anyFor(forRetry) {
 		return false
 	}
-	timeout := cmp.Or(e.limits.idleTimeout, m.cfg.IdleTimeout)
-	if len(e.serving) > 1 || !p.ready || !e.planned() {
-		return m.now-p.lastUsed >= timeout
+	until := p.reapTime(p.lastUsed + p.cfg.IdleTimeout)
+	if p.now < until {
+		p.task.markDirtyAt(until)
 	}
-	promised := p.lookedUp != 0 && m.now-p.lookedUp < timeout // to the host, by Lookup
-	return !promised && !e.history.plan(timeout).wantsPod(m.now-e.lastUsed)
-}
-
-// planned reports whether the keep-alive policy decides on the function's last pod.
-func (e *entry) planned() bool {
-	return e.history != nil && e.called && e.lastUsed != 0 && e.limits.mode == Shared && e.limits.idleTimeout == 0
-}
-
-// reapPool deletes the warm pods of an environment that nothing has used for IdleTimeout.
-func (m *manager) reapPool(p *pool) {
-	p.shortage.idle = nil // it points at pods that may have gone
-	if !p.active || p.env.Eager {
-		return
-	}
-	lastUsed := p.lastUsed
-	for e := range p.entries.Values() {
-		if e.inUse() || e.claim.n > 0 {
-			return
-		}
-		m.peek(e, func() { lastUsed = max(lastUsed, e.lastUsed) })
-	}
-	if m.now-lastUsed >= m.cfg.IdleTimeout {
-		p.active = false
-		m.drainGeneric(p.current, ReasonIdle)
-		m.drainGeneric(p.previous, ReasonIdle)
-	}
+	return p.now >= until
 }

@@ -11,13 +11,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/poolmgr/poolmgr/backend"
-)
-
-const (
-	// maxBadPods and maxGonePods are how many pods in a row a function may spend on each kind of
-	// failure before its callers are told.
-	maxBadPods  = 3
-	maxGonePods = 32
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/health"
+	"github.com/poolmgr/poolmgr/internal/keepalive"
+	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/writer"
 )
 
 var (
@@ -26,140 +25,139 @@ var (
 	errUnwanted = errors.New("the pod is no longer wanted")
 )
 
-// failure is how a function's specializations have gone since the last that succeeded.
-type failure struct {
-	err               error
-	fingerprint       string // of the pool's template at the time
-	badPods, gonePods int
-	count             int // failures that callers were told of
-	until             instant
-}
-
-// An attempt loads one function into one pod. Its goroutine owns it until finish.
+// An attempt loads one function into one pod. Its goroutine owns it.
 type attempt struct {
+	m        *manager
 	pod      *pod
+	line     line
 	replaces *pod // an outdated pod that drains once this one serves, or nil
 	fn       Function
 	env      *Environment
-	mark     backend.UpdateRequest
-	// impatience is how long a runtime that is not listening is waited for while another pod is warm.
+	mark     backend.Record
+	began    instant // when the wait for a pod did
+	late     bool    // a caller waits, and found no warm pod
+	// impatience is how long a runtime that is not listening is waited for while there is another pod.
 	impatience time.Duration
-	claimed    instant
-	emptyPool  bool // a caller waits, and found no warm pod
 	event      Specialization
+	blame      health.Blame // if event has an error
 }
 
-// specialize takes a warm pod for a held entry, and starts loading the function into it.
-func (m *manager) specialize(e *entry, p *pod, replaces *pod) {
-	a := &attempt{
-		pod: p, replaces: replaces, fn: e.function(), env: e.pool.env,
-		impatience: 2 * time.Second << (2 * e.failure.badPods),
-		claimed:    e.claim.since,
-		event: Specialization{
-			Function: e.name, Version: e.version, Environment: e.environment, Pod: p.info.Name,
-			Wait: m.now - e.claim.since,
-		},
-	}
-	values := context.Background()
-	if first := e.waiters.Front(); first != nil {
-		caller := first.Value.(*waiter).ctx
-		values = context.WithoutCancel(caller)
-		if deadline, ok := caller.Deadline(); ok {
-			a.impatience = min(a.impatience, max(time.Until(deadline)/3, 100*time.Millisecond))
+// specialize starts loading a function into a warm pod.
+func (m *manager) specialize(f *function, p *pod, l line) {
+	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, began: m.now}
+	a.event = Specialization{Function: f.name, Version: f.version, Environment: f.environment, Pod: p.info.Name}
+	if l == forRoll {
+		if a.replaces = f.outdated.Late(); !f.called { // it was adopted, so its Spec is unknown
+			m.fleet.drain(a.replaces, ReasonOutdated)
+			return
 		}
-		a.event.ColdStart = e.claim.class <= forSpread
-		a.emptyPool = a.event.ColdStart && e.claim.turn != m.turn
 	}
-	if a.emptyPool {
-		m.beginLateLoad(e.pool)
-	}
-	if e.failure.badPods == maxBadPods-1 {
-		a.impatience = forever
-	}
-	e.prewarm = false
-	m.attach(p, e)
-	m.move(p, specializing)
-	a.mark = m.update(p, backend.StateSpecializing)
-
-	ctx, cancel := context.WithCancelCause(values)
-	p.cancel = cancel
+	ctx, cancel := context.WithCancelCause(a.prepare(f))
+	a.mark = m.fleet.claim(p, f, cancel)
+	f.pool.beginLoad(p, l, a.late)
 	m.wg.Go(func() {
 		defer cancel(nil)
 		defer context.AfterFunc(m.ctx, func() { cancel(ErrClosed) })()
 		// The address goes out only when both have succeeded, so a pod that is recorded as warm
 		// has never served a request.
 		both, ctx := errgroup.WithContext(ctx)
-		both.Go(func() error { return m.timed(&a.event.Load, func() error { return m.load(ctx, a) }) })
-		both.Go(func() error { return m.timed(&a.event.Mark, func() error { return m.markClaimed(ctx, a) }) })
+		both.Go(func() error { return a.timed(ctx, &a.event.Load, a.load) })
+		both.Go(func() error { return a.timed(ctx, &a.event.Mark, a.markClaimed) })
 		err := both.Wait()
 		m.lock()
-		defer m.unlock()
-		m.finish(a, err)
+		defer m.mu.Unlock()
+		a.finish(err)
+		m.reconcile()
 	})
 }
 
-func (m *manager) timed(took *time.Duration, work func() error) error {
-	began := m.clock()
-	defer func() { *took = m.clock() - began }()
-	return work()
+// prepare reads what the attempt needs of the function and its first waiter, and returns a
+// context with that waiter's values.
+func (a *attempt) prepare(f *function) context.Context {
+	a.fn, a.impatience = f.described(), 2*time.Second<<(2*f.health.BadPods())
+	values := context.Background()
+	if first := f.waiters.First(); first != nil {
+		values = context.WithoutCancel(first.ctx)
+		if deadline, ok := first.ctx.Deadline(); ok {
+			a.impatience = min(a.impatience, max(time.Until(deadline)/3, 100*time.Millisecond))
+		}
+		if a.event.ColdStart = a.line != forRoll; a.event.ColdStart {
+			a.began, a.late = max(f.claim.since, first.since), f.claim.round != a.m.round
+			a.event.Wait = a.m.now - a.began
+		}
+	}
+	if f.health.BadPods() == health.MaxBadPods-1 {
+		a.impatience = format.Longest
+	}
+	return values
 }
 
-// markClaimed records the claim in the backend. The write is safe to repeat.
-func (m *manager) markClaimed(ctx context.Context, a *attempt) error {
-	ctx, cancel := context.WithTimeout(ctx, outagePatience)
-	defer cancel()
-	for failures := 1; ; failures++ {
-		status, err := m.cfg.Backend.UpdatePod(ctx, a.mark)
-		switch {
-		case err == nil && status.Phase < backend.Failed:
-			return nil
-		case err == nil:
-			return fmt.Errorf("%w: %v: %s", errPodGone, status.Phase, status.Reason)
-		case answered(err):
-			return fmt.Errorf("%w: %v", errPodGone, err)
-		case errors.Is(err, backend.ErrRefused) || !sleep(ctx, backoff(failures, 5*time.Millisecond, 500*time.Millisecond)):
-			return fmt.Errorf("%w: %v", errUnmarked, err)
-		}
+func (a *attempt) timed(ctx context.Context, took *time.Duration, work func(context.Context) error) error {
+	began := a.m.clock()
+	defer func() { *took = a.m.clock() - began }()
+	return work(ctx)
+}
+
+// markClaimed records the claim in the backend.
+func (a *attempt) markClaimed(ctx context.Context) error {
+	switch status, err := a.m.fleet.writer.Mark(ctx, a.pod.writes, a.mark); {
+	case err == nil && status.Phase < backend.Failed:
+		return nil
+	case err == nil:
+		return fmt.Errorf("%w: %v: %s", errPodGone, status.Phase, status.Reason)
+	case writer.Answered(err):
+		return fmt.Errorf("%w: %v", errPodGone, err)
+	default:
+		return fmt.Errorf("%w: %v", errUnmarked, err)
 	}
 }
 
 // load calls the Specializer, and again for as long as it surely has not started.
-func (m *manager) load(ctx context.Context, a *attempt) error {
+func (a *attempt) load(ctx context.Context) error {
 	timeout := a.env.SpecializeTimeout
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it took longer than Environment.SpecializeTimeout, %v", timeout))
 	defer cancel()
-	for began := m.clock(); ; {
+	for began := a.m.clock(); ; {
 		err := callSpecializer(ctx, a.env.Specializer, a.pod.info, a.fn)
 		if !errors.Is(err, ErrNotStarted) || errors.Is(err, ErrBadPod) {
 			return err
 		}
 		// The pause is a small part of the wait so far, so a late start is noticed within milliseconds.
-		waited := m.clock() - began
-		if waited >= timeout/3 || (waited >= a.impatience && m.hasSpare(a.pod.pool)) ||
+		waited := a.m.clock() - began
+		if waited >= timeout/3 || waited >= a.impatience && a.hasAlternative() ||
 			!sleep(ctx, max(min(waited/8, 5*time.Millisecond), waited/100, time.Millisecond)) {
 			return fmt.Errorf("still failing after %v: %w", waited.Round(time.Millisecond), err)
 		}
 	}
 }
 
-func (m *manager) hasSpare(p *pool) bool {
-	m.lock()
-	defer m.unlock()
-	return len(p.current.warm) > 0 || (p.previous != nil && !p.current.proven)
+// hasAlternative reports whether another pod would serve better. Once its callers have left, a
+// cold start is in no hurry: this pod may be listening by their next try.
+func (a *attempt) hasAlternative() bool {
+	a.m.lock()
+	defer a.m.mu.Unlock()
+	current, previous := a.pod.pool.templates[plan.Current], a.pod.pool.templates[plan.Previous]
+	return previous != nil && !current.health.Reached(health.Loading) ||
+		current.warm.Len() > 0 && (!a.event.ColdStart || a.pod.function.waiters.Len() > 0)
 }
 
-// callSpecializer shields the Manager from a Specializer that panics or ignores its context.
+// callSpecializer shields the Manager from a Specializer that panics, returns an error that
+// would, or ignores its context.
 func callSpecializer(ctx context.Context, s Specializer, pod backend.Pod, fn Function) error {
 	result := make(chan error, 1)
 	go func() {
 		err := errors.New("the Specializer ended its goroutine")
 		defer func() {
 			if value := recover(); value != nil {
-				err = fmt.Errorf("the Specializer panicked: %v\n%s", value, debug.Stack())
+				err = fmt.Errorf("the Specializer or its error panicked: %v\n%s", value, debug.Stack())
 			}
 			result <- err
 		}()
-		err = s.Specialize(ctx, pod, fn)
+		if err = s.Specialize(ctx, pod, fn); err != nil && isNil(err) {
+			err = fmt.Errorf("the Specializer returned a nil %T as its error; return a plain nil for success", err)
+		} else if err != nil {
+			_, _ = err.Error(), errors.Is(err, errUnwanted) // runs every method that the Manager will
+		}
 	}()
 	select {
 	case err := <-result:
@@ -175,118 +173,123 @@ func callSpecializer(ctx context.Context, s Specializer, pod backend.Pod, fn Fun
 	return context.Cause(ctx)
 }
 
-// finish puts the pod to use or deletes it.
-func (m *manager) finish(a *attempt, err error) {
-	p, e := a.pod, a.pod.entry
-	m.hold(e)
-	p.cancel = nil
-	if a.emptyPool {
-		m.endLateLoad(p.pool)
+// finish puts the pod to use or has it go, and tells the function and the pool what that means.
+func (a *attempt) finish(err error) {
+	m, p, f, pool := a.m, a.pod, a.pod.function, a.pod.pool
+	a.event.Total, a.event.Canceled = m.now-a.began, p.reason != "" && p.reason != ReasonLost
+	reason := a.diagnose(err)
+	m.report.emit(a.event)
+	pool.endLoad(a)
+	switch err := a.event.Err; {
+	case err == nil:
+		m.report.log(slog.LevelDebug, "specialized", "function", f.name, "version", f.version, "environment", f.environment, "pod", p.info.Name, "took", a.event.Total)
+		f.loaded(p, a.replaces, &a.event)
+	case !a.event.Canceled:
+		m.report.warn("specialization failed", f.environment, "function", f.name, "version", f.version, "pod", p.info.Name, "error", err)
+		told := f.loadFailed(p, a.blame, err)
+		switch {
+		case a.blame == health.GonePod:
+			pool.failed(p, health.Staying, fmt.Errorf("pod %s: %w", p.info.Name, err))
+		case a.blame == health.DeafPod && p.dead() && !p.template.health.Reached(health.Loading):
+			pool.failed(p, health.Staying, fmt.Errorf("pod %s failed: %s", p.info.Name, p.status.Reason))
+		case a.blame == health.DeafPod, a.blame == health.BadPod:
+			pool.doubt(p, err, told)
+		}
 	}
-	blameless := p.reason != "" && p.reason != ReasonLost
+	m.fleet.endLoad(p, reason)
+	if old := a.replaces; reason == "" && old != nil && old.use.outdated.Queued() {
+		m.fleet.drain(old, ReasonOutdated)
+	}
+}
+
+// diagnose sets the attempt's error and whose fault it is, from what the Specializer, the backend
+// and the watch have said. It returns why the pod must go, if it must.
+func (a *attempt) diagnose(err error) Reason {
+	p := a.pod
 	switch {
-	case blameless:
+	case a.event.Canceled:
 		err = errUnwanted
 	case errors.Is(err, errPodGone):
-	case p.status.Phase == backend.Failed && (errors.Is(err, ErrNotStarted) || errors.Is(err, errUnwanted)):
-		// The Specializer had not got through, so this is a start that failed after it looked good.
-		err = fmt.Errorf("%w: %s", ErrNotStarted, p.status.Reason)
-		if !p.template.proven {
-			m.failedToStart(p, fmt.Errorf("pod %s failed: %s", p.info.Name, p.status.Reason), false)
-		}
-	case p.status.Phase == backend.Failed:
+	case p.dead() && (errors.Is(err, ErrNotStarted) || errors.Is(err, errUnwanted)):
+		err = fmt.Errorf("%w: %s", ErrNotStarted, p.status.Reason) // the Specializer had not got through
+	case p.dead():
 		err = fmt.Errorf("%w: %s", ErrBadPod, p.status.Reason)
 	case p.reason != "":
 		err = errPodGone
 	}
-	a.event.Total, a.event.Err, a.event.Canceled = m.now-a.claimed, err, blameless
-	m.emit(a.event)
-	if err == nil {
-		m.succeeded(a)
-		return
-	}
-	if !blameless {
-		m.log(slog.LevelWarn, "specialization failed", "function", e.name, "version", e.version, "environment", e.environment, "pod", p.info.Name, "error", err)
-		m.blame(p, err)
-	}
-	if errors.Is(err, errPodGone) {
-		p.reason = ReasonLost
-	} else if p.reason == "" {
-		p.reason = ReasonLoadFailed
-	} else if p.reason == ReasonHandedOver {
-		p.reason = ReasonClosed // half-specialized
-	}
-	if p.state == specializing {
-		m.remove(p)
-	}
-}
-
-func (m *manager) succeeded(a *attempt) {
-	p, e, pool := a.pod, a.pod.entry, a.pod.pool
-	t := p.template
-	t.proven, t.flaw = true, nil
-	if t.problem == nil {
-		t.rounds, t.retryAt = 0, 0
-	}
-	p.template, p.stored, p.lastUsed = nil, a.mark.Record, m.now
-	e.failure, e.loaded, e.loadTime = failure{}, true, a.event.Total-a.event.Wait
-	e.backlog.update(m.now, e.waiters.Len() > 0)
-	e.backlog.waited = 0
-	pool.specializations++
-	if a.event.ColdStart {
-		e.coldStarts++
-		pool.coldStarts++
-	}
-	if a.emptyPool {
-		pool.emptyWaits++
-	}
-	m.log(slog.LevelDebug, "specialized", "function", e.name, "version", e.version, "environment", e.environment, "pod", p.info.Name, "took", a.event.Total)
-	m.move(p, serving)
-	if old := a.replaces; old != nil && old.state == serving && !old.spent {
-		p.lastUsed = old.lastUsed
-		m.drain(old, ReasonOutdated)
-	}
-	// A successor may adopt the pod only once its record says that the load succeeded.
-	m.tendAt(p, m.now+pool.quiet())
-}
-
-// blame sorts a failure into its kind. With no back-off set, settle tries another pod.
-func (m *manager) blame(p *pod, err error) {
-	e, pool := p.entry, p.pool
-	f := &e.failure
-	if f.fingerprint != pool.current.fingerprint {
-		*f = failure{fingerprint: pool.current.fingerprint}
-	}
-	kind, tell := ErrLoadFailed, true
-	switch {
-	case errors.Is(err, errUnmarked):
-		kind = ErrCannotStart
+	switch a.event.Err = err; {
 	case errors.Is(err, errPodGone):
-		f.gonePods++
-		kind, tell = ErrCannotStart, f.gonePods >= maxGonePods
-	case errors.Is(err, ErrBadPod), errors.Is(err, ErrNotStarted):
-		f.badPods++
-		tell = f.badPods >= maxBadPods
-		if !errors.Is(err, ErrBadPod) {
-			kind = ErrCannotStart
-		}
-		if t := p.template; t == pool.current && !t.proven && pool.previous != nil {
-			t.flaw = fmt.Errorf("pod %s: %w", p.info.Name, err)
-			t.rounds++
-			t.retryAt = m.now + backoff(t.rounds, time.Second, time.Minute)
-			t.doubtedUntil = m.now + backoff(t.rounds, 30*time.Second, 30*time.Minute)
-		} else if t == pool.previous && (!t.proven || tell) {
-			pool.current.flaw = nil // the old template is no better
+		a.blame = health.GonePod
+		return ReasonLost
+	case errors.Is(err, errUnmarked):
+		a.blame = health.Unrecorded
+	case errors.Is(err, ErrBadPod):
+		a.blame = health.BadPod
+	case errors.Is(err, ErrNotStarted):
+		a.blame = health.DeafPod
+	}
+	switch {
+	case p.reason == ReasonHandedOver:
+		return ReasonClosed // it is half-specialized
+	case p.reason == "" && err != nil:
+		return ReasonLoadFailed
+	}
+	return p.reason
+}
+
+// loaded notes a pod that is about to serve, in place of another or of none. The event is nil if
+// another instance loaded it.
+func (f *function) loaded(p, replaces *pod, event *Specialization) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	now := f.pool.now
+	f.warmedUp, p.use.lastUsed, p.use.batch = true, now, f.health.Loaded(now)
+	if replaces != nil && replaces.life.State() == podlife.Serving {
+		p.use.lastUsed = replaces.use.lastUsed
+	}
+	if f.history == nil && f.pool.cfg.KeepAlive != nil {
+		f.history = new(keepalive.History)
+	}
+	if event != nil {
+		if f.traffic.Loaded(now, event.Total-event.Wait); event.ColdStart {
+			f.coldStarts++
 		}
 	}
-	f.err = fmt.Errorf("%w: pod %s: %w", kind, p.info.Name, err)
-	if tell && m.now >= f.until {
-		f.count++
-		f.badPods, f.gonePods = 0, 0
-		longest := 2 * time.Minute
-		if kind == ErrCannotStart {
-			longest = 2 * time.Second // not the function's fault
-		}
-		f.until = m.now + backoff(f.count, time.Second, longest)
+}
+
+// loadFailed backs the function off, and reports whether its callers are to be told.
+func (f *function) loadFailed(p *pod, blame health.Blame, err error) (told bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	kind := ErrCannotStart
+	if blame <= health.BadPod {
+		kind = ErrLoadFailed
+	}
+	f.health.LoadFailed(f.pool.now, blame, fmt.Errorf("%w: pod %s: %w", kind, p.info.Name, err), f.pool.random)
+	f.task.markDirty()
+	return f.health.Allowance(f.pool.now, false).Refusal != nil
+}
+
+// lost counts a serving pod's loss against the function. A single-use pod that has had its lease
+// owes nothing more. The cause is nil for a Discard, which callers are not failed for.
+func (f *function) lost(p *pod, cause error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	now, loadedAt := f.pool.now, p.life.Since()
+	if cause != nil {
+		cause = fmt.Errorf("%w: pod %s was lost %v after it loaded: %w", ErrLoadFailed, p.info.Name, (now - loadedAt).Round(time.Millisecond), cause)
+	}
+	if !p.use.spent && p.adoptedFrom == "" {
+		f.health.Lost(now, loadedAt, p.use.batch, cause, f.pool.random)
+	}
+}
+
+// sleep reports whether the whole duration passed before the context ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return ctx.Err() == nil
+	case <-ctx.Done():
+		return false
 	}
 }

@@ -3,6 +3,9 @@ package poolmgr
 import (
 	"cmp"
 	"slices"
+
+	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
 // Stats is a snapshot of one instance.
@@ -56,7 +59,7 @@ type FunctionStats struct {
 	Leases, Waiters int
 	// ColdStarts counts the successful specializations that a caller was waiting for.
 	ColdStarts int64
-	// LastError is why its latest specialization failed, or empty if that succeeded.
+	// LastError is why its latest specialization failed, or why its pods keep being lost, or empty.
 	LastError string
 }
 
@@ -70,18 +73,11 @@ type PodCounts struct {
 	Draining int
 }
 
-func (c *PodCounts) add(p *pod) {
-	switch p.state {
-	case warm:
-		c.Warm++
-	case specializing:
-		c.Specializing++
-	case serving:
-		c.Serving++
-	case starting, blocked, adopting:
-		c.Starting++
-	default:
-		c.Draining++
+func podCounts(c *podlife.Counts) PodCounts {
+	return PodCounts{
+		Starting: c.In(podlife.Adopting, podlife.Blocked), Warm: int(c[podlife.Warm]),
+		Specializing: int(c[podlife.Specializing]), Serving: int(c[podlife.Serving]),
+		Draining: c.In(podlife.Draining, podlife.Deleting),
 	}
 }
 
@@ -93,58 +89,49 @@ func errorText(err error) string {
 }
 
 func (m *manager) Stats() Stats {
-	stats := m.snapshot()
+	m.lock()
+	now := m.now
+	stats := Stats{Instance: m.presence.member.ID(), BackendError: errorText(m.presence.err()), DroppedEvents: m.report.events.Dropped()}
+	for _, p := range m.pools {
+		stats.Environments = append(stats.Environments, p.stats())
+	}
+	m.mu.Unlock()
+
 	slices.SortFunc(stats.Environments, func(a, b EnvironmentStats) int { return cmp.Compare(a.Name, b.Name) })
+	for f := range m.cache.all {
+		fn := f.stats(now)
+		i, known := slices.BinarySearchFunc(stats.Environments, fn.Environment, func(env EnvironmentStats, name string) int {
+			return cmp.Compare(env.Name, name)
+		})
+		if known && (fn.Pods != PodCounts{} || fn.Waiters+fn.MinPods > 0 || fn.LastError != "") {
+			stats.Environments[i].Leases += fn.Leases
+			stats.Environments[i].Waiters += fn.Waiters
+			stats.Functions = append(stats.Functions, fn)
+		}
+	}
 	slices.SortFunc(stats.Functions, func(a, b FunctionStats) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
 	})
 	return stats
 }
 
-func (m *manager) snapshot() Stats {
-	m.lock()
-	defer m.unlock()
-	stats := Stats{Instance: m.id, BackendError: errorText(m.backendError()), DroppedEvents: m.events.Dropped()}
-	environments, functions := map[*pool]int{}, map[*entry]int{} // where in stats each one is
-	for name, p := range m.pools {
-		env := EnvironmentStats{
-			Name: name, TargetWarm: p.target(m.now), LastError: errorText(cmp.Or(p.current.cause(), p.current.flaw)),
-			Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyWaits,
-		}
-		for e := range p.entries.Values() {
-			fn := FunctionStats{
-				Name: e.name, Version: e.version, Environment: name, Mode: e.limits.mode, MinPods: e.floor,
-				Waiters: e.waiters.Len(), ColdStarts: e.coldStarts, LastError: errorText(e.failure.err),
-			}
-			m.peek(e, func() { fn.Leases = e.leases })
-			env.Leases += fn.Leases
-			env.Waiters += fn.Waiters
-			functions[e] = len(stats.Functions)
-			stats.Functions = append(stats.Functions, fn)
-		}
-		environments[p] = len(stats.Environments)
-		stats.Environments = append(stats.Environments, env)
+func (p *pool) stats() EnvironmentStats {
+	stats := EnvironmentStats{
+		Name: p.env.Name, Pods: podCounts(&p.counts), TargetWarm: p.target(), LastError: errorText(p.templates[plan.Current].cause(p.now)),
+		Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyPoolWaits,
 	}
-	for p := range m.pods.Values() {
-		env := &stats.Environments[environments[p.pool]]
-		env.Pods.add(p)
-		if p.fingerprint != p.pool.current.fingerprint && !p.pool.removed {
-			env.Outdated++
-		}
-		if p.entry != nil {
-			fn := &stats.Functions[functions[p.entry]]
-			fn.Pods.add(p)
-			if p.state == serving && p.inherited != 0 {
-				fn.Adopted++
-			}
-		}
-	}
-	for _, mem := range m.memories.Values() {
-		if fn := mem.fn; mem.failure.err != nil {
-			stats.Functions = append(stats.Functions, FunctionStats{
-				Name: fn.Name, Version: fn.Version, Environment: fn.Environment, Mode: fn.Mode, LastError: mem.failure.err.Error(),
-			})
-		}
+	if !p.removed {
+		stats.Outdated = p.counts.Total() - p.fingerprints[p.fingerprint()]
 	}
 	return stats
+}
+
+func (f *function) stats(now instant) FunctionStats {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return FunctionStats{
+		Name: f.name, Version: f.version, Environment: f.environment, Mode: f.limits.mode,
+		Pods: podCounts(&f.counts), Adopted: f.adopted, MinPods: f.floor, Leases: f.leases, Waiters: f.waiters.Len(),
+		ColdStarts: f.coldStarts, LastError: errorText(f.health.Err(now)),
+	}
 }

@@ -2,193 +2,135 @@ package poolmgr
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
-	"log/slog"
-	"strconv"
-	"time"
+	"slices"
 
-	"golang.org/x/sync/semaphore"
-
-	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/health"
+	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/ranked"
 )
 
-const (
-	// maxCreates bounds one template's create calls in flight. Each has its own bound, so that an
-	// environment whose creates hang holds up no other.
-	maxCreates = 64
-	// causePatience is how long a known cause must last before callers are told.
-	causePatience = 3 * time.Second
-)
-
-// A template is one version of an environment's pods: those that are still generic, and how
-// starting them has gone.
+// A template is one version of an environment's pods: those that are still generic, and how they
+// have fared. Its pool owns it. A nil one has no pods.
 type template struct {
-	value       any
-	fingerprint string
-	creates     *semaphore.Weighted
-
-	starting, blocked, warm []*pod // oldest first
-
-	started      bool    // a pod has been ready
-	proven       bool    // a pod has been specialized
-	doubtedUntil instant // while there is a flaw, no function gives up its place for it until then
-	flaw         error   // before that, one was ready and turned out bad
-
-	problem   error // why the latest pod did not start; nil once one has
-	uncreated bool  // the problem is with the create call, not with the pod
-	rounds    int   // failures in a row; pods that were started together count once
-	failedAt  instant
-	retryAt   instant
-	lasts     instant // when the problem will count as lasting
-	doubtful  int     // failed creates that may have happened, and are not yet undone
+	value                   any
+	fingerprint             string
+	starting, blocked, warm ranked.Heap[*pod] // oldest first
+	doubtful                int               // failed creates that may have happened, and are not yet undone
+	health                  health.Template
 }
 
-func (t *template) size() int { return len(t.starting) + len(t.blocked) + len(t.warm) }
-
-// leastReady returns the generic pod that is the least loss. There must be one.
-func (t *template) leastReady() *pod {
-	for _, pods := range [][]*pod{t.blocked, t.starting} {
-		if len(pods) > 0 {
-			return pods[len(pods)-1]
-		}
+// pods returns the generic pods, the least ready first.
+func (t *template) pods() (pods []*pod) {
+	if t == nil {
+		return nil
 	}
-	return t.warm[len(t.warm)-1]
+	for _, list := range []*ranked.Heap[*pod]{&t.blocked, &t.starting, &t.warm} {
+		pods = append(pods, slices.SortedFunc(list.All(), func(a, b *pod) int { return cmp.Compare(b.place.Rank(), a.place.Rank()) })...)
+	}
+	return pods
+}
+
+// leastReady returns the generic pod that is the least loss, or nil.
+func (t *template) leastReady() *pod {
+	return cmp.Or(t.blocked.Late(), t.starting.Late(), t.warm.Late())
 }
 
 // cause returns why pods are not starting, or nil.
-func (t *template) cause() error {
-	if t.problem == nil && len(t.blocked) > 0 {
-		return fmt.Errorf("pod %s cannot start: %s", t.blocked[0].info.Name, t.blocked[0].status.Reason)
+func (t *template) cause(now instant) error {
+	if err := t.health.Problem(now); err != nil || t.blocked.Len() == 0 {
+		return err
 	}
-	return t.problem
+	return t.blocked.First().obstacle()
 }
 
-// lastsAt returns when the cause counts as lasting, and false if there is no such cause.
-func (t *template) lastsAt() (instant, bool) {
-	if len(t.blocked) > 0 {
-		return t.blocked[0].since + causePatience, true
+// failing reports whether the cause is more than one mishap.
+func (t *template) failing(now instant) bool { return t.blocked.Len() > 0 || t.health.Failing(now) }
+
+// lastsAt returns when callers should be told of a template that is failing.
+func (t *template) lastsAt() instant {
+	if p := t.blocked.First(); p != nil {
+		return p.life.Since() + health.Patience
 	}
-	return t.lasts, t.problem != nil && t.rounds > 1
+	return t.health.LastsAt()
 }
 
-// mayTry reports whether back-off allows another pod now. A template that keeps failing gets one at a time.
-func (m *manager) mayTry(p *pool, t *template) bool {
-	if m.now < t.retryAt {
-		m.rebalanceAt(p, t.retryAt)
-		return false
+// stock describes the template, and says when a pause ends.
+func (t *template) stock(now instant) (plan.Stock, instant) {
+	if t == nil {
+		return plan.Stock{}, 0
 	}
-	return t.problem == nil || t.rounds < 2 || len(t.starting)+t.doubtful == 0
+	allowance, until := t.health.Allowance(now)
+	return plan.Stock{
+		Starting: t.starting.Len(), Blocked: t.blocked.Len(), Warm: t.warm.Len(),
+		Troubled: t.blocked.Len() > 0 || t.health.Problem(now) != nil, Flawed: t.health.Flawed(now),
+		Allowance: allowance - t.starting.Len() - t.doubtful,
+	}, until
 }
 
-// failedToStart backs the pod's template off.
-func (m *manager) failedToStart(p *pod, err error, uncreated bool) {
-	t := p.template
-	patience, longest := causePatience, 15*time.Second
-	if uncreated {
-		longest = 4 * time.Second // asking again costs little
-		if !errors.Is(err, backend.ErrRefused) {
-			patience = outagePatience
+// The rest of this file is what a pool learns about its templates from their pods.
+
+// failed backs off the template of a pod that did not get through a stage.
+func (p *pool) failed(failure *pod, stage health.Stage, err error) {
+	t, current := failure.template, p.templates[plan.Current]
+	fallback := t == current && p.templates[plan.Previous] != nil
+	t.health.Failed(p.now, health.Failure{Stage: stage, Born: failure.life.Born(), Err: err, Fallback: fallback}, p.random)
+	if t == p.templates[plan.Previous] && stage != health.Creating {
+		current.health.EndPause() // the old template is no better
+	}
+	if t.health.Refused(p.now) && p.now < p.guessedAt+guessLasts {
+		p.room.guessFull(0) // it is fuller than was thought
+	}
+	p.report.warn("a pod did not start", p.env.Name, "error", err)
+	p.task.markDirty()
+}
+
+// passed notes that a pod got through a stage.
+func (p *pool) passed(success *pod, stage health.Stage) {
+	success.template.health.Passed(p.now, stage)
+	if stage == health.Creating {
+		p.guesses.Count, p.guesses.Until = 0, 0
+	}
+	p.task.markDirty()
+}
+
+// doubt notes a load that failed through the pod's fault. It matters only where the pool has a
+// choice of templates. Told says that the function's callers were refused for it.
+func (p *pool) doubt(failure *pod, err error, told bool) {
+	t, current, previous := failure.template, p.templates[plan.Current], p.templates[plan.Previous]
+	switch proven := t.health.Reached(health.Loading); {
+	case t == current && previous != nil && !proven:
+		p.failed(failure, health.Loading, fmt.Errorf("pod %s: %w", failure.info.Name, err))
+	case t == previous && (told || !proven):
+		current.health.Retry() // the old template is no better
+	}
+}
+
+// backendRecovered ends any back-off that was the backend's fault.
+func (p *pool) backendRecovered() {
+	for _, t := range p.templates {
+		if t != nil {
+			t.health.Passed(p.now, health.Creating)
 		}
 	}
-	if t.problem == nil {
-		t.lasts = m.now + patience
-		if m.now-t.failedAt > time.Minute {
-			t.rounds = 0
+	p.task.markDirty()
+}
+
+// startOverdue looks at a starting pod, and reports whether it has had its time. During a roll,
+// one that is merely slow has the previous template fill in.
+func (p *pool) startOverdue(starting *pod) bool {
+	name, since, t := starting.info.Name, starting.life.Since(), starting.template
+	if p.now >= since+p.env.StartTimeout {
+		p.failed(starting, health.Starting, fmt.Errorf("pod %s was not ready within Environment.StartTimeout, %v", name, p.env.StartTimeout))
+		return true
+	}
+	starting.task.markDirtyAt(since + p.env.StartTimeout)
+	if t == p.templates[plan.Current] && p.templates[plan.Previous] != nil && t.health.Problem(p.now) == nil {
+		if slow := t.health.SlowAfter(p.size.StartTime()); p.now < since+slow {
+			starting.task.markDirtyAt(since + slow)
+		} else {
+			p.failed(starting, health.Starting, fmt.Errorf("pod %s is not ready after %v", name, slow))
 		}
 	}
-	t.problem, t.uncreated = err, uncreated
-	if t.rounds == 0 || p.born > t.failedAt {
-		t.rounds++
-		t.failedAt, t.retryAt = m.now, m.now+backoff(t.rounds, 200*time.Millisecond, longest)
-		m.log(slog.LevelWarn, "a pod did not start", "environment", p.pool.env.Name, "error", err)
-	}
-	m.rebalance(p.pool)
-}
-
-// backendRecovered ends a back-off that was the backend's fault.
-func (t *template) backendRecovered() {
-	if t != nil && t.uncreated {
-		t.problem, t.uncreated, t.rounds, t.retryAt = nil, false, 0, 0
-	}
-}
-
-func (m *manager) startPod(pool *pool, t *template) {
-	m.serial++
-	p := m.newPod(pool, m.id+"-"+strconv.FormatUint(m.serial, 36), t.fingerprint)
-	p.template, p.creating = t, true
-	p.stored = backend.Record{Owner: m.id, State: backend.StateWarm, Environment: pool.env.Name, Fingerprint: t.fingerprint}
-	p.status = backend.Status{Pod: p.info, Record: p.stored}
-	m.move(p, starting)
-	request := backend.CreateRequest{Scope: m.cfg.Scope, Name: p.info.Name, Template: t.value, Record: p.stored}
-	m.wg.Go(func() {
-		if t.creates.Acquire(m.ctx, 1) == nil {
-			defer t.creates.Release(1)
-			m.create(p, t, request)
-		}
-	})
-}
-
-func (m *manager) create(p *pod, t *template, request backend.CreateRequest) {
-	m.lock()
-	defer m.unlock()
-	if p.state != starting {
-		m.unlist(p) // no longer wanted
-		return
-	}
-	m.unlock()
-	ctx, cancel := context.WithTimeout(m.ctx, callTimeout)
-	err := m.cfg.Backend.CreatePod(ctx, request)
-	cancel()
-	m.lock()
-
-	switch {
-	case err == nil || p.seen != 0:
-		p.seen = cmp.Or(p.seen, m.watches)
-		t.backendRecovered()
-		m.rebalance(p.pool)
-	case p.state == starting:
-		m.failedToStart(p, fmt.Errorf("creating pod %s: %w", request.Name, err), true)
-		if errors.Is(err, backend.ErrRefused) {
-			m.unlist(p)
-			return
-		}
-		p.doubtful = true
-		t.doubtful++
-		m.drain(p, ReasonLost)
-	}
-	p.creating = false
-	if p.state == deleting {
-		m.delete(p)
-	}
-	m.record(p)
-}
-
-// started makes a generic pod that has become ready available.
-func (m *manager) started(p *pod) {
-	t := p.template
-	if took := m.now - p.born; p.state == starting {
-		p.pool.startTime = smooth(p.pool.startTime, took)
-	}
-	t.started, t.problem, t.uncreated = true, nil, false
-	if t.flaw == nil {
-		t.retryAt = 0
-	}
-	m.move(p, warm)
-}
-
-// expireStarts replaces the pods that have had their time.
-func (m *manager) expireStarts(pool *pool) {
-	for _, t := range []*template{pool.current, pool.previous} {
-		for t != nil && len(t.starting) > 0 {
-			p, timeout := t.starting[0], pool.env.StartTimeout
-			if m.now < p.since+timeout {
-				m.rebalanceAt(pool, p.since+timeout)
-				break
-			}
-			m.failedToStart(p, fmt.Errorf("pod %s was not ready within Environment.StartTimeout, %v", p.info.Name, timeout), false)
-			m.drain(p, ReasonLost)
-		}
-	}
+	return false
 }

@@ -8,18 +8,16 @@ import (
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/poolmgr/poolmgr/internal/format"
 )
 
-const (
-	maxNameBytes = 1024
-	// forever is the longest duration that is kept as given, so that sums of them cannot overflow.
-	forever = 50 * 365 * 24 * time.Hour
-)
+const maxNameBytes = 1024
 
 var errNilContext = invalid("the context", "is nil")
 
-func invalid(field, format string, args ...any) error {
-	return fmt.Errorf("%w: %s %s", ErrInvalid, field, fmt.Sprintf(format, args...))
+func invalid(field, problem string, args ...any) error {
+	return fmt.Errorf("%w: %s %s", ErrInvalid, field, fmt.Sprintf(problem, args...))
 }
 
 func checkName(field, name string) error {
@@ -54,7 +52,7 @@ func setDefault[T int | time.Duration](field string, value *T, otherwise T) erro
 }
 
 func setDuration(field string, value *time.Duration, otherwise time.Duration) error {
-	*value = min(*value, forever)
+	*value = min(*value, format.Longest)
 	return setDefault(field, value, otherwise)
 }
 

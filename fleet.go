@@ -1,0 +1,206 @@
+package poolmgr
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/shrink"
+	"github.com/poolmgr/poolmgr/internal/writer"
+)
+
+// fleet is the instance's own pods. It alone changes a pod's state, in move, and its record. This
+// file has what the Manager decides, and observe.go what the backend reports.
+type fleet struct {
+	*shared
+	writer    *writer.Writer
+	pods      shrink.Map[string, *pod] // by name
+	addresses shrink.Map[string, *pod] // those that hold one
+	counts    podlife.Counts
+	serial    uint64 // numbers the pods
+}
+
+// remaining counts the pods that are neither gone nor left for a successor.
+func (fl *fleet) remaining() int { return fl.counts.Total() - int(fl.counts[podlife.Offered]) }
+
+// move changes a pod's state, and tells the others who keep count.
+func (fl *fleet) move(p *pod, to podlife.State) {
+	from := p.life.State()
+	p.life.Move(to, fl.now)
+	p.task.markDirty()
+	fl.counts.Move(from, to)
+	p.pool.moved(p, from, to)
+	if from == podlife.Warm && p.function != nil {
+		from = podlife.Unborn // it is new to the function
+	}
+	if p.function != nil {
+		p.function.moved(p, from, to)
+	}
+	switch {
+	case to == podlife.Gone:
+		p.seat.Free()
+	case to == podlife.Deleting:
+		p.seat.Leave()
+	case from == podlife.Serving:
+		p.seat.Withdraw()
+	}
+}
+
+// add makes a pod that has, or will have, the given status.
+func (fl *fleet) add(pool *pool, status backend.Status) *pod {
+	p := &pod{pool: pool, info: status.Pod, status: status, record: status.Record, fingerprint: status.Record.Fingerprint, lost: make(chan struct{})}
+	p.place.Value, p.writes = p, writer.NewPod(p, p.info.Name, p.record)
+	fl.podAgenda.enrol(&p.task, p)
+	fl.pods.Set(p.info.Name, p)
+	pool.account.Admit(&p.seat, p)
+	return p
+}
+
+// start creates a generic pod.
+func (fl *fleet) start(pool *pool, t *template, owner string) {
+	fl.serial++
+	p := fl.add(pool, backend.Status{
+		Pod:    backend.Pod{Name: owner + "-" + strconv.FormatUint(fl.serial, 36)},
+		Record: backend.Record{Owner: owner, State: backend.StateWarm, Environment: pool.env.Name, Fingerprint: t.fingerprint},
+	})
+	p.template = t
+	fl.move(p, podlife.Starting)
+	fl.writer.Create(p.writes, t.value)
+}
+
+// claim gives a warm pod to a function, and returns the record that marks it so.
+func (fl *fleet) claim(p *pod, f *function, cancel context.CancelCauseFunc) backend.Record {
+	p.function, p.cancel = f, cancel
+	fl.move(p, podlife.Specializing)
+	return fl.newRecord(p, backend.StateSpecializing)
+}
+
+// endLoad puts a pod to use, or with a reason has it go.
+func (fl *fleet) endLoad(p *pod, failed Reason) {
+	switch p.cancel = nil; {
+	case p.life.State() == podlife.Gone:
+	case failed == "":
+		p.template = nil
+		fl.move(p, podlife.Serving)
+	default:
+		p.reason = failed
+		fl.move(p, podlife.Draining)
+	}
+}
+
+// drain takes a pod out of use. It goes as soon as no request can be running on it.
+func (fl *fleet) drain(p *pod, reason Reason) {
+	state := p.life.State()
+	if p.reason == "" || p.reason == ReasonHandedOver && state <= podlife.Draining {
+		p.reason = reason
+	}
+	switch p.task.markDirty(); {
+	case state.Generic():
+		fl.remove(p)
+	case state == podlife.Specializing: // the end of its load moves it on
+		p.cancel(errUnwanted)
+		p.pool.cancelLoad(p)
+		p.seat.Leave()
+	case state == podlife.Serving:
+		fl.move(p, podlife.Draining)
+	}
+}
+
+func (fl *fleet) drainAll(pods []*pod, reason Reason) {
+	for _, p := range pods {
+		fl.drain(p, reason)
+	}
+}
+
+// finishDraining removes a draining pod whose time has come.
+func (fl *fleet) finishDraining(p *pod) {
+	leases, until := p.function.running(p)
+	// A successor inherits the wait for requests that no lease shows.
+	if p.reason == ReasonHandedOver && leases == 0 && p.fitToOffer() || p.reason == ReasonIdle || p.status.Phase >= backend.Failed {
+		until = 0
+	}
+	if leases > 0 {
+		until = max(until, p.life.Since()+fl.cfg.MaxFunctionTimeout)
+	}
+	// What the host has rejected must not be adopted after a crash, however slow its delete is.
+	rejected := p.reason == ReasonDiscarded || p.reason == ReasonEvicted
+	switch served := p.template == nil; {
+	case p.reason == ReasonHandedOver && fl.now < until:
+		fl.write(p, backend.StateServing)
+	case served && (rejected || fl.now < until):
+		fl.write(p, backend.StateDraining)
+	}
+	if fl.now < until {
+		p.task.markDirtyAt(until)
+		return
+	}
+	if leases > 0 {
+		p.lose(fmt.Sprintf("it still had leases %v after it was told to drain (Config.MaxFunctionTimeout)", fl.cfg.MaxFunctionTimeout))
+	}
+	fl.remove(p)
+}
+
+// remove hands over or deletes a pod that runs no request.
+func (fl *fleet) remove(p *pod) {
+	if p.reason == ReasonHandedOver {
+		if p.fitToOffer() {
+			fl.move(p, podlife.Offering)
+			fl.write(p, backend.StateOffered)
+			return
+		}
+		p.reason = ReasonClosed
+	}
+	fl.move(p, podlife.Deleting)
+	fl.writer.Delete(p.writes, backend.Condition{Owner: p.record.Owner})
+}
+
+// keepRecord keeps a serving pod's record current. A successor may adopt the pod only once that
+// says that the load succeeded. The first such write stands aside for the first request.
+func (fl *fleet) keepRecord(p *pod) {
+	if at := p.life.Since() + p.pool.size.Quiet(); fl.now < at && p.record.State != backend.StateServing && p.recorded == p.function.limits {
+		p.task.markDirtyAt(at)
+	} else {
+		fl.write(p, backend.StateServing)
+	}
+}
+
+func (fl *fleet) write(p *pod, state backend.State) {
+	if state != p.record.State || p.function != nil && p.recorded != p.function.limits {
+		fl.writer.Update(p.writes, fl.newRecord(p, state))
+	}
+}
+
+func (fl *fleet) newRecord(p *pod, state backend.State) backend.Record {
+	p.record.State = state
+	if f := p.function; f != nil {
+		details := format.Pod{Mode: f.limits.mode.String(), Concurrency: f.limits.concurrency, MaxPods: f.limits.maxPods, IdleTimeout: f.limits.idleTimeout}
+		if _, until := f.running(p); state == backend.StateOffered {
+			details.BusyFor = max(until-fl.now, 0)
+		}
+		p.record.Function, p.record.Version, p.record.Details, p.recorded = f.name, f.version, details.Encode(), f.limits
+	}
+	return p.record
+}
+
+// forget ends a pod's life, and reports it if it was ever the instance's.
+func (fl *fleet) forget(p *pod) {
+	state := p.life.State()
+	if state == podlife.Gone {
+		return
+	}
+	if state != podlife.Adopting && p.reason != "" {
+		fl.report.removed(p.removal())
+	}
+	fl.move(p, podlife.Gone)
+	p.task.end()
+	if p.doubtful {
+		p.template.doubtful--
+	}
+	if fl.addresses.Get(p.info.Address) == p {
+		fl.addresses.Delete(p.info.Address)
+	}
+	fl.pods.Delete(p.info.Name)
+}

@@ -1,0 +1,264 @@
+package poolmgr
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/quota"
+	"github.com/poolmgr/poolmgr/internal/scope"
+	"github.com/poolmgr/poolmgr/internal/shrink"
+	"github.com/poolmgr/poolmgr/internal/writer"
+)
+
+// leftovers adopts and deletes the pods that other instances leave. Package scope says which may
+// be, and this decides which are worth having.
+type leftovers struct {
+	m       *manager
+	view    *scope.View
+	wants   shrink.Map[*scope.Pod, *quota.Want] // of those that wait for room
+	deletes int                                 // in flight
+
+	abandoned int              // this instance's own pods that were dropped while it was closing
+	dropped   []backend.Status // the Stateful ones that were dropped at any time
+}
+
+func newLeftovers(m *manager, view *scope.View) *leftovers { return &leftovers{m: m, view: view} }
+
+func (l *leftovers) deadline() instant {
+	if at, ok := l.view.Deadline(l.m.now); ok {
+		return at
+	}
+	return 0
+}
+
+// take carries out a step.
+func (l *leftovers) take(step scope.Step) {
+	switch {
+	case step.Pod != nil:
+		l.decide(step.Pod)
+	case step.Session == nil:
+		l.m.presence.call(step)
+	default:
+		if f := l.m.cache.find(key{step.Session.Name, step.Session.Version, step.Session.Environment}); f != nil {
+			f.task.markDirty()
+		}
+	}
+}
+
+func (l *leftovers) gotRoom(want *quota.Want) { l.decide(want.Owner.(*scope.Pod)) }
+
+// decide adopts a pod, asks for room to do so, deletes it, or leaves it alone.
+func (l *leftovers) decide(p *scope.Pod) {
+	if want := l.wants.Get(p); want != nil {
+		want.Set(quota.Request{})
+		l.wants.Delete(p)
+	}
+	verdict, record := l.view.Verdict(p, l.m.now), p.Status.Record
+	pool, _ := l.m.pool(record.Environment)
+	known := verdict.Adopt && pool != nil && l.m.fleet.pods.Get(p.Status.Pod.Name) == nil
+	outdated := known && record.Fingerprint != pool.fingerprint() && !p.Stateful()
+	fn, welcome := Function{}, known && !outdated
+	if welcome {
+		fn, welcome = l.welcome(pool, p)
+	}
+	switch {
+	case welcome && pool.account.HasRoom():
+		l.adopt(p, pool, &fn, verdict.BusyUntil)
+	case verdict.Delete, verdict.Abandoned && outdated && record.State == backend.StateOffered && p.Details.BusyFor == 0:
+		l.deletes++
+		l.view.Writing(p)
+		l.m.fleet.writer.Delete(writer.NewPod(p, p.Status.Pod.Name, record), backend.Condition{Owner: record.Owner, State: record.State})
+	case welcome && fn.Name != "":
+		want, class := pool.account.NewWant(p), quota.Adopt
+		if p.Stateful() {
+			class = quota.Session
+		}
+		want.Set(quota.Request{Class: class, Pods: 1})
+		l.wants.Set(p, want)
+		l.view.Park(p, true)
+	case verdict.Adopt:
+		l.view.Park(p, false)
+	}
+}
+
+// welcome reports whether this instance has a use for the pod, and returns its function, if any.
+func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
+	r, d := p.Status.Record, p.Details
+	if r.Function == "" {
+		return fn, pool.templates[plan.Current].warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
+	}
+	fn = Function{Name: r.Function, Version: r.Version, Environment: r.Environment, Concurrency: d.Concurrency, MaxPods: d.MaxPods, IdleTimeout: d.IdleTimeout}
+	if p.Stateful() {
+		fn.MaxPods = 0 // the stored one includes the environment's default
+	}
+	if fn.Mode.UnmarshalText([]byte(d.Mode)) != nil || fn.validate() != nil {
+		return fn, false
+	}
+	f := l.m.cache.find(fn.key())
+	if f == nil {
+		return fn, true
+	}
+	single := fn.Mode == Stateful || f.limits.concurrency == 0
+	return fn, (!f.inUse() || f.limits.mode == fn.Mode) && (f.counted == 0 || f.counted < f.limits.maxPods) &&
+		(!single || f.serving.Len()+f.pending.Len() < max(f.floor, 1))
+}
+
+func (l *leftovers) adopt(p *scope.Pod, pool *pool, fn *Function, busyUntil instant) {
+	var f *function
+	if fn.Name != "" {
+		if f = l.m.cache.get(pool, fn.key()); !f.called || !f.inUse() {
+			f.configure(fn, false)
+		}
+	}
+	l.view.Writing(p)
+	l.m.fleet.adopt(p, pool, f, l.m.presence.member.ID(), busyUntil)
+}
+
+// adopted takes in the answer to the conditional write that only one instance can win.
+func (l *leftovers) adopted(p *pod, result writer.Result) {
+	m, leftover, err := l.m, p.leftover, result.Err
+	latest := leftover.Status.Record.Owner
+	// This instance may have been taken for dead meanwhile, or the watch may know better.
+	if err == nil && (p.life.State() == podlife.Gone || leftover.Gone() || latest != p.adoptedFrom && latest != p.record.Owner) {
+		err = backend.ErrConflict
+	}
+	l.view.Written(leftover, p.status.Record, err)
+	if err != nil {
+		m.fleet.forget(p)
+		return
+	}
+	record, status := p.record, result.Status
+	m.report.emit(PodAdopted{Function: record.Function, Version: record.Version, Environment: record.Environment, Pod: p.info.Name})
+	m.report.log(slog.LevelInfo, "adopted a pod", "pod", p.info.Name, "from", p.adoptedFrom, "function", record.Function, "environment", record.Environment)
+	if status.Phase < backend.Failed {
+		status = leftover.Status
+	}
+	m.fleet.endAdoption(p, status)
+	switch {
+	case p.reason != "":
+		m.fleet.drain(p, p.reason)
+	case m.closed:
+		m.fleet.drain(p, ReasonHandedOver)
+	case p.function == nil && p.template != p.pool.templates[plan.Current]:
+		m.fleet.drain(p, ReasonOutdated)
+	}
+}
+
+func (l *leftovers) deleted(p *scope.Pod, result writer.Result) {
+	l.deletes--
+	if r := result.Record; result.Err == nil && r.Owner != l.m.presence.member.ID() {
+		l.m.report.removed(PodRemoved{Function: r.Function, Version: r.Version, Environment: r.Environment, Pod: result.Pod, Reason: ReasonLeftover})
+	}
+	l.view.Written(p, result.Record, result.Err)
+}
+
+// session returns the pod that another instance has for a Stateful function with none here, or
+// nil, and whether callers should wait for it.
+func (l *leftovers) session(f *function) (other *scope.Pod, wait bool) {
+	if f.limits.mode != Stateful || f.serving.Len()+f.pending.Len() > 0 {
+		return nil, false
+	}
+	return l.view.Elsewhere(scope.Session{Name: f.name, Version: f.version, Environment: f.environment}, l.m.now)
+}
+
+// elsewhere is session, with the error for a call that sets ExistingOnly.
+func (l *leftovers) elsewhere(f *function) (wait bool, noPod error) {
+	other, wait := l.session(f)
+	if other == nil {
+		return wait, ErrNoPod
+	}
+	return wait, fmt.Errorf("%w: instance %s has pod %s", ErrPodElsewhere, other.Status.Record.Owner, other.Status.Pod.Name)
+}
+
+// abandon makes the instance's own pods an old instance's like any other, to be cleaned up or adopted.
+func (l *leftovers) abandon() {
+	fleet := l.m.fleet
+	l.dropped = slices.DeleteFunc(l.dropped, func(s backend.Status) bool { return !l.stillThere(s) })
+	for _, p := range slices.Collect(fleet.pods.Values()) {
+		state := p.life.State()
+		if state == podlife.Offering || state == podlife.Offered {
+			continue // an old instance's offer is as good as any
+		}
+		if l.m.closed {
+			l.abandoned++
+		}
+		if p.stateful() && (state == podlife.Serving || p.reason == ReasonHandedOver) {
+			l.dropped = append(l.dropped, backend.Status{Pod: p.info, Record: p.record})
+		}
+		if fleet.vanished(p, "this instance was taken for dead"); state != podlife.Adopting && p.watch != 0 {
+			l.view.SawPod(p.status)
+		}
+	}
+}
+
+func (l *leftovers) stillThere(s backend.Status) bool {
+	p := l.view.Pod(s.Pod.Name)
+	return p != nil && p.Status.Record.Owner == s.Record.Owner
+}
+
+// endHandover reports the pods that are still on offer as closing ends, and returns an error that
+// names each session that nobody has taken. Clean says that the backend knows of none on offer.
+// With no successor running, they wait for a later one, which is no error.
+func (l *leftovers) endHandover(clean bool) error {
+	var errs []error
+	lost := func(r backend.Record, pod, why string) bool {
+		other, _ := l.view.Elsewhere(scope.Session{Name: r.Function, Version: r.Version, Environment: r.Environment}, l.m.now)
+		if other == nil || other.Status.Pod.Name == pod {
+			errs = append(errs, fmt.Errorf("function %q version %q in environment %q: pod %s %s", r.Function, r.Version, r.Environment, pod, why))
+			return true
+		}
+		return false // the function lives on in another instance
+	}
+	successor := l.view.HasSuccessor()
+	for _, p := range slices.Collect(l.m.fleet.pods.Values()) {
+		if p.life.State() == podlife.Offered {
+			reason := ReasonHandedOver
+			if p.stateful() && successor && !clean && lost(p.record, p.info.Name, "was not adopted; do the other instances have room under their caps?") {
+				reason = ReasonUnadopted
+			}
+			l.m.fleet.endOffer(p, reason)
+		}
+	}
+	for _, s := range l.dropped {
+		if l.m.cfg.Handover && l.stillThere(s) {
+			lost(s.Record, s.Pod.Name, "was dropped when this instance was taken for dead, and has not been adopted")
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// adopt starts to take over another instance's pod. The function is nil for a warm one.
+func (fl *fleet) adopt(leftover *scope.Pod, pool *pool, f *function, owner string, busyUntil instant) {
+	p, state := fl.add(pool, leftover.Status), backend.StateServing
+	p.leftover, p.adoptedFrom, p.record.Owner = leftover, p.record.Owner, owner
+	if p.function, p.inherited = f, busyUntil; f == nil {
+		state, p.template, p.inherited = backend.StateWarm, pool.templates[plan.Current], 0
+	}
+	fl.move(p, podlife.Adopting)
+	fl.writer.Update(p.writes, fl.newRecord(p, state))
+}
+
+// endAdoption puts an adopted pod to use, as far as its latest status allows.
+func (fl *fleet) endAdoption(p *pod, status backend.Status) {
+	p.leftover, p.watch = nil, p.leftover.Watch()
+	if p.function == nil {
+		fl.move(p, podlife.Warm)
+	} else {
+		p.function.loaded(p, nil, nil)
+		fl.move(p, podlife.Serving)
+	}
+	if fl.observe(p, status); podlife.Ready(p.status) {
+		fl.claimAddress(p.info.Address, p)
+	}
+}
+
+// endOffer forgets a pod that is on offer.
+func (fl *fleet) endOffer(p *pod, reason Reason) {
+	p.reason = reason
+	fl.forget(p)
+}

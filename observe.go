@@ -1,0 +1,180 @@
+package poolmgr
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/health"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/writer"
+)
+
+// This file is what the fleet makes of the backend's reports and answers.
+
+const (
+	wasDeleted = "it was deleted"
+	wasTaken   = "another instance took it"
+)
+
+// sawPod takes in a report of the watch, and returns false if the pod is not the instance's.
+func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
+	p := fl.pods.Get(status.Pod.Name)
+	if p == nil || p.life.State() == podlife.Adopting {
+		return false
+	}
+	if owner := status.Record.Owner; owner != p.record.Owner && owner != p.adoptedFrom {
+		fl.vanished(p, wasTaken)
+		return false
+	}
+	p.watch = watch
+	fl.observe(p, status)
+	return true
+}
+
+func (fl *fleet) sawPodGo(name string) {
+	if p := fl.pods.Get(name); p != nil && p.life.State() != podlife.Adopting {
+		fl.blame(p, errors.New(wasDeleted))
+		fl.vanished(p, wasDeleted)
+	}
+}
+
+// sawAll forgets the pods that went while no watch was running.
+func (fl *fleet) sawAll(watch uint64) {
+	for _, p := range slices.Collect(fl.pods.Values()) {
+		if p.watch != 0 && p.watch < watch {
+			fl.sawPodGo(p.info.Name)
+		}
+	}
+}
+
+// observe acts on a pod's new status.
+func (fl *fleet) observe(p *pod, status backend.Status) {
+	if p.status.Phase >= backend.Failed {
+		p.status.Record = status.Record
+		return
+	}
+	state, wasReady := p.life.State(), podlife.Ready(p.status)
+	if p.status = status; p.function != nil {
+		p.function.observe(p)
+	}
+	why := "it stopped being ready"
+	switch status.Phase {
+	case backend.Failed:
+		why = cmp.Or(status.Reason, "it failed")
+		p.lose(why)
+	case backend.Deleting: // its requests may yet finish
+		why = wasDeleted
+	}
+	switch to := podlife.After(state, status); {
+	case status.Phase >= backend.Failed, to == podlife.Draining && state != to:
+		fl.blame(p, errors.New(why))
+		fl.drain(p, ReasonLost)
+	case to == podlife.Serving && wasReady && !podlife.Ready(status):
+		fl.blame(p, errors.New(why))
+	case to == state:
+	case to == podlife.Warm:
+		p.info = status.Pod
+		fl.claimAddress(p.info.Address, p)
+		fl.move(p, to)
+	default:
+		if fl.move(p, to); to == podlife.Blocked {
+			fl.report.warn("a pod cannot start", p.pool.env.Name, "pod", p.info.Name, "reason", status.Reason)
+		}
+	}
+}
+
+// blame counts a pod that was lost against its template or its function, so that whatever keeps
+// killing pods meets a back-off. The cause is nil for a Discard. A load has its own accounting.
+func (fl *fleet) blame(p *pod, cause error) {
+	if p.blamed || p.reason != "" {
+		return
+	}
+	switch state := p.life.State(); {
+	case state == podlife.Serving:
+		p.blamed = true
+		p.function.lost(p, cause)
+	case state == podlife.Warm:
+		p.pool.failed(p, health.Staying, fmt.Errorf("warm pod %s was lost: %w", p.info.Name, cause))
+	case state.Generic():
+		p.pool.failed(p, health.Starting, fmt.Errorf("pod %s failed: %w", p.info.Name, cause))
+	}
+}
+
+// claimAddress notes that a pod, which is nil if it is a peer's, has just been given an address.
+// Whoever had it before is dead, even if the news is still on its way.
+func (fl *fleet) claimAddress(address string, p *pod) {
+	if old := fl.addresses.Get(address); old != nil && old != p {
+		fl.addresses.Delete(address)
+		status := old.status
+		status.Phase, status.Reason = backend.Failed, "its address was given to another pod"
+		old.status.Phase = backend.Pending // so that this counts even if it was being deleted
+		fl.observe(old, status)
+	}
+	if p != nil {
+		fl.addresses.Set(address, p)
+	}
+}
+
+// vanished forgets a pod that is no longer the instance's to use or delete.
+func (fl *fleet) vanished(p *pod, why string) {
+	p.lose(why)
+	if p.reason == "" || p.reason == ReasonHandedOver && p.life.State() < podlife.Offering {
+		p.reason = ReasonLost
+	}
+	if p.cancel != nil {
+		p.cancel(errUnwanted)
+	}
+	fl.forget(p)
+}
+
+// lose tells the holders of the pod's leases that it is no good to them.
+func (p *pod) lose(why string) {
+	if p.err == nil {
+		p.err = fmt.Errorf("%w: %s: %s", ErrPodLost, p.info.Name, why)
+		close(p.lost)
+	}
+}
+
+// written takes in the answer to a write. It reports whether the pod exists although it has been
+// forgotten: a create that was given up on landed after its delete, and the watch has shown it already.
+func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver bool) {
+	switch err := result.Err; {
+	case p.life.State() == podlife.Gone:
+	case result.Op == writer.Create:
+		fl.created(p, err, watch)
+	case result.Op == writer.Delete:
+		fl.forget(p)
+		return p.doubtful && p.watch != 0 && errors.Is(err, backend.ErrNotFound)
+	case result.Record.State == backend.StateOffered && err == nil:
+		fl.move(p, podlife.Offered)
+	case errors.Is(err, backend.ErrConflict), err != nil && p.life.State() == podlife.Offering:
+		fl.vanished(p, wasTaken)
+	case err != nil: // it is going, but may still be finishing requests
+		fl.blame(p, errors.New(wasDeleted))
+		fl.drain(p, ReasonLost)
+	}
+	return false
+}
+
+func (fl *fleet) created(p *pod, err error, watch uint64) {
+	switch {
+	case err == nil || p.watch != 0:
+		if p.watch = cmp.Or(p.watch, watch); p.template != nil {
+			p.pool.passed(p, health.Creating)
+		}
+	case p.life.State() != podlife.Starting:
+		p.doubtful = true
+		p.template.doubtful++
+	case errors.Is(err, backend.ErrRefused):
+		fl.forget(p)
+		p.pool.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
+	default:
+		p.doubtful = true
+		p.template.doubtful++
+		p.pool.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
+		fl.drain(p, ReasonLost)
+	}
+}

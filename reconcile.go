@@ -1,0 +1,128 @@
+package poolmgr
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/quota"
+)
+
+// reconcile compares what is with what should be, for all that is dirty and nothing else, and
+// starts the work in between. Each step may make more dirty. The order lets each layer finish
+// before the next acts on it, so that no pod is started or evicted for a need that has passed.
+func (m *manager) reconcile() {
+	for m.ctx.Err() == nil {
+		if p := m.podAgenda.next(); p != nil {
+			m.reconcilePod(p)
+		} else if f := m.functionAgenda.next(); f != nil {
+			m.reconcileFunction(f)
+		} else if step, ok := m.leftovers.view.Next(m.now); ok {
+			m.leftovers.take(step)
+		} else if p := m.poolAgenda.next(); p != nil {
+			m.reconcilePool(p)
+		} else if !m.reconcileRoom() {
+			break
+		}
+	}
+	if m.awaited != nil && m.awaited() {
+		m.awaited = nil
+		close(m.reached)
+	}
+	at := earliest(earliest(m.podAgenda.deadline(), m.functionAgenda.deadline()), m.poolAgenda.deadline())
+	at = earliest(at, earliest(m.room.deadline(), m.leftovers.deadline()))
+	if at != 0 && earliest(at, m.wakeAt) != m.wakeAt {
+		m.wakeAt = at
+		m.timer.Reset(at - m.now)
+	}
+}
+
+// reconcilePod does what one pod's state and the time call for.
+func (m *manager) reconcilePod(p *pod) {
+	switch p.life.State() {
+	case podlife.Starting:
+		if p.pool.startOverdue(p) {
+			m.fleet.drain(p, ReasonLost)
+		}
+	case podlife.Serving:
+		if reason := p.function.tend(p); reason != "" {
+			m.fleet.drain(p, reason)
+		} else {
+			m.fleet.keepRecord(p)
+		}
+	case podlife.Draining:
+		m.fleet.finishDraining(p)
+	case podlife.Deleting:
+		p.watchDeletion(m.now)
+	}
+}
+
+// reconcileFunction answers a function's waiters in order, and claims the pods that it lacks.
+func (m *manager) reconcileFunction(f *function) {
+	if p, reason := f.surplus(); p != nil {
+		m.fleet.drain(p, reason)
+		return
+	}
+	var wanted demand
+	if wait, noPod := m.leftovers.elsewhere(f); !wait && m.presence.admits(f) {
+		f.serve(noPod)
+		wanted = f.demand()
+	}
+	f.pool.claim(f, wanted)
+	m.cache.file(f)
+}
+
+// reconcilePool hands out a pool's warm pods, gives up those that are not needed, and asks for
+// room for those that are missing. It takes one step at a time, which leaves the pool dirty.
+func (m *manager) reconcilePool(p *pool) {
+	if p.removed || !m.presence.member.Joined() {
+		if p.rest() {
+			delete(m.pools, p.env.Name)
+		}
+		return
+	}
+	if f, warm, line := p.match(); f != nil {
+		m.specialize(f, warm, line)
+		return
+	}
+	if pods, reason := p.surplus(); len(pods) > 0 {
+		m.fleet.drainAll(pods, reason)
+		return
+	}
+	if f := p.nextSwap(); f != nil {
+		f.beginSwap()
+	}
+	p.askForRoom()
+	if p.claims.anyFor(forCold, forTrial, forSpread, forRoll, forSwap) {
+		p.task.markDirtyAt(m.now + time.Second) // an outage, or the room under a cap, changes unannounced
+	}
+	if functions, cause := p.hopeless(m.presence.outage()); cause != nil {
+		for _, f := range functions {
+			f.refuse(fmt.Errorf("%w: %w", ErrCannotStart, cause))
+		}
+	}
+}
+
+// reconcileRoom takes one step under the caps, and reports whether there was one: it starts or
+// adopts a pod that has room, or gives one up to make some. Nothing else starts a pod.
+func (m *manager) reconcileRoom() bool {
+	step, ok := m.room.next(m.now, m.presence.reachable())
+	switch {
+	case !ok:
+	case step.Offer != nil:
+		if p := yield(step.Offer); p != nil {
+			m.fleet.drain(p, ReasonCap)
+		}
+	default:
+		m.useRoom(step.Want)
+	}
+	return ok
+}
+
+func (m *manager) useRoom(want *quota.Want) {
+	if p, ok := want.Owner.(*pool); !ok {
+		m.leftovers.gotRoom(want)
+	} else if t := p.nextStart(); t != nil {
+		m.fleet.start(p, t, m.presence.member.ID())
+	}
+}
