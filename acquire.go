@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
@@ -105,18 +104,18 @@ func (m *manager) explain(f *function, ended error) error {
 		what = "this instance's heartbeat"
 	case wait:
 		what = "instance " + other.Status.Record.Owner + " to hand over its pod"
-	case f.pending.Len() > 0:
+	case f.loading.Len() > 0:
 		what = "the function to load"
-	case f.claim.pods > 0 && f.pool.want.Pods() > 0:
+	case f.claim.Pods > 0 && f.pool.share.want.Pods() > 0:
 		what = "room under Config.MaxPods or Environment.MaxPods"
-	case f.claim.pods == 0 && leases > 0:
+	case f.claim.Pods == 0 && leases > 0:
 		what = fmt.Sprintf("one of %d held leases to end, on %d pods of Function.MaxPods %d", leases, f.counted, f.limits.maxPods)
 	case f.counted >= f.limits.maxPods && f.counts[podlife.Draining] > 0:
 		what = fmt.Sprintf("a pod that was looked up to drain, at Function.MaxPods %d", f.limits.maxPods)
 	}
 	err := fmt.Errorf("waiting for %s: %w", what, ended)
 	// The cause is text only: a caller that ran out of time must not match another sentinel.
-	if cause := errors.Join(f.pool.templates[plan.Current].cause(m.now), f.health.Err(m.now), m.presence.err()); cause != nil {
+	if cause := errors.Join(f.pool.templates.current.cause(m.now), f.health.Err(m.now), m.presence.err()); cause != nil {
 		err = fmt.Errorf("%w (latest trouble: %v)", err, cause)
 	}
 	return err
@@ -127,19 +126,19 @@ func (m *manager) release(l *Lease, discard bool) {
 	m.lock()
 	defer m.mu.Unlock()
 	p := l.pod
-	if !p.function.release(l, discard) {
+	held, reason := p.function.release(l, discard)
+	if !held {
 		return
 	}
-	switch {
-	case discard:
+	if discard {
 		m.fleet.blame(p, nil)
-		m.fleet.drain(p, ReasonDiscarded)
-	case p.use.spent:
-		m.fleet.drain(p, ReasonUsed)
 	}
-	// A function that has no pod comes before this one's own waiters.
+	if reason != "" {
+		m.fleet.drain(p, reason)
+	}
+	// The caps see the pod first, so a function that has none comes before this one's own waiters.
 	m.reconcilePod(p)
-	for m.poolAgenda.dirty.Len() == 0 && m.reconcileRoom() {
+	for p.life.State() == podlife.Serving && m.reconcileRoom() {
 	}
 	m.reconcile()
 }
@@ -173,8 +172,8 @@ func (m *manager) setFloor(fn *Function, n int) error {
 		return invalid("the number of pods", "is %d, above Function.MaxPods, %d", n, most)
 	}
 	f, err := m.admit(fn, false)
-	if err == nil {
-		f.setFloor(n)
+	if err == nil && f.floor != n {
+		f.review(n)
 	}
 	m.reconcile()
 	return err

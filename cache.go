@@ -7,6 +7,7 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
@@ -18,11 +19,17 @@ import (
 // remember: that it works, how it failed, or when it is called.
 type cache struct {
 	*shared
-	functions sync.Map // from key to *function; read with no lock
-	byName    shrink.Index[string, *function]
+	functions sync.Map                      // from key to *function; read with no lock
+	byName    shrink.Map[string, *function] // the first of a list
 	// Dormant functions. Those with a keep-alive history are apart, so that a flood of other
 	// names cannot push them out.
 	recent, histories memory
+}
+
+// A filing is where the cache keeps a function.
+type filing struct {
+	before, after *function // of the same name
+	memory        *memory   // nil unless it is dormant
 }
 
 // A memory holds dormant functions, up to a number and each for a time.
@@ -57,10 +64,13 @@ func (c *cache) all(yield func(*function) bool) {
 }
 
 // named returns a function's given versions, or all of them, in every environment.
-func (c *cache) named(name string, versions []string) []*function {
-	return slices.DeleteFunc(c.byName.Get(name), func(f *function) bool {
-		return len(versions) > 0 && !slices.Contains(versions, f.version)
-	})
+func (c *cache) named(name string, versions []string) (found []*function) {
+	for f := c.byName.Get(name); f != nil; f = f.filing.after {
+		if len(versions) == 0 || slices.Contains(versions, f.version) {
+			found = append(found, f)
+		}
+	}
+	return found
 }
 
 // get returns a function, which it makes if need be.
@@ -68,55 +78,64 @@ func (c *cache) get(p *pool, k key) *function {
 	f := c.find(k)
 	if f == nil {
 		f = &function{key: k.clone(), pool: p}
-		c.functionAgenda.enrol(&f.task, f)
+		c.functionAgenda.Enrol(&f.task, f)
 		c.functions.Store(f.key, f)
-		c.byName.Add(f.name, f)
+		if f.filing.after = c.byName.Get(f.name); f.filing.after != nil {
+			f.filing.after.filing.before = f
+		}
+		c.byName.Set(f.name, f)
 		p.join(f)
 	}
-	f.task.markDirty()
+	f.task.MarkDirty()
 	return f
 }
 
 // file wakes a function, makes it dormant or forgets it, according to what it has now.
 func (c *cache) file(f *function) {
-	if !f.dormant() {
-		c.wake(f)
+	mem := f.filing.memory
+	if f.counts.Total()+f.waiters.len()+f.floor > 0 || f.claim.Pods > 0 && f.claim.Line != claim.Retry {
+		if f.filing.memory = nil; mem != nil {
+			mem.until.Remove(f)
+			f.pool.setAwake(true)
+		}
 		return
 	}
-	if f.memory == nil {
-		mem := &c.recent
-		if f.sleep() {
+	worthKeeping := !f.pool.removed && (f.health.Known() || f.claim.Pods > 0)
+	if mem == nil {
+		if mem = &c.recent; f.sleep() {
 			mem = &c.histories
 		}
-		f.pool.setAwake(false)
-		if f.memory = mem; f.worthRemembering() {
-			if mem.until.Len() == mem.capacity {
-				oldest, _, _ := mem.until.GetOldest()
+		f.filing.memory = mem
+		if f.pool.setAwake(false); worthKeeping {
+			if oldest, _, _ := mem.until.GetOldest(); mem.until.Len() == mem.capacity {
 				c.forget(oldest)
 			}
 			mem.until.Add(f, c.now+mem.lasts)
 		}
 	}
-	if until, _ := f.memory.until.Peek(f); c.now < until && f.worthRemembering() {
-		f.task.markDirtyAt(until)
+	if until, _ := mem.until.Peek(f); worthKeeping && c.now < until {
+		f.task.MarkDirtyAt(until)
 	} else {
 		c.forget(f)
 	}
 }
 
-func (c *cache) wake(f *function) {
-	if f.memory != nil {
-		f.memory.until.Remove(f)
-		f.memory = nil
-		f.pool.setAwake(true)
-	}
-}
-
 // forget removes a dormant function. A warm request that has just found it sees no pod.
 func (c *cache) forget(f *function) {
-	f.memory.until.Remove(f)
-	f.task.end()
+	f.filing.memory.until.Remove(f)
+	f.task.End()
 	f.pool.leave(f)
 	c.functions.Delete(f.key)
-	c.byName.Remove(f.name, f)
+	before, after := f.filing.before, f.filing.after
+	if after != nil {
+		after.filing.before = before
+	}
+	switch f.filing = (filing{}); {
+	case before != nil:
+		before.filing.after = after
+	case after != nil:
+		c.byName.Set(f.name, after)
+	default:
+		c.byName.Delete(f.name)
+	}
 }

@@ -110,7 +110,7 @@ func (m *manager) setEnvironment(env Environment) error {
 	m.fleet.drainAll(dropped, ReasonOutdated)
 	if changed {
 		for f := range p.functions.Values() {
-			f.review()
+			f.review(f.floor)
 		}
 	}
 	m.leftovers.view.Reconsider(env.Name)
@@ -146,10 +146,10 @@ func (m *manager) shut(p *pool, reason Reason, err error) {
 	if p.removed {
 		return
 	}
+	m.fleet.drainAll(p.remove(), reason)
 	for f := range p.functions.Values() {
-		f.dismiss(err)
+		f.refuse(err)
 		m.fleet.drainAll(f.reset(), reason)
 	}
-	m.fleet.drainAll(p.remove(), reason)
 	m.leftovers.view.Reconsider(p.env.Name)
 }

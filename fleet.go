@@ -8,6 +8,7 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
@@ -30,14 +31,14 @@ func (fl *fleet) remaining() int { return fl.counts.Total() - int(fl.counts[podl
 func (fl *fleet) move(p *pod, to podlife.State) {
 	from := p.life.State()
 	p.life.Move(to, fl.now)
-	p.task.markDirty()
+	p.task.MarkDirty()
 	fl.counts.Move(from, to)
 	p.pool.moved(p, from, to)
 	if from == podlife.Warm && p.function != nil {
 		from = podlife.Unborn // it is new to the function
 	}
 	if p.function != nil {
-		p.function.moved(p, from, to)
+		p.function.follow(p, from)
 	}
 	switch {
 	case to == podlife.Gone:
@@ -51,11 +52,11 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 
 // add makes a pod that has, or will have, the given status.
 func (fl *fleet) add(pool *pool, status backend.Status) *pod {
-	p := &pod{pool: pool, info: status.Pod, status: status, record: status.Record, fingerprint: status.Record.Fingerprint, lost: make(chan struct{})}
+	p := &pod{pool: pool, info: status.Pod, status: status, record: status.Record, lost: make(chan struct{})}
 	p.place.Value, p.writes = p, writer.NewPod(p, p.info.Name, p.record)
-	fl.podAgenda.enrol(&p.task, p)
+	fl.podAgenda.Enrol(&p.task, p)
 	fl.pods.Set(p.info.Name, p)
-	pool.account.Admit(&p.seat, p)
+	pool.share.account.Admit(&p.seat, p)
 	return p
 }
 
@@ -69,6 +70,31 @@ func (fl *fleet) start(pool *pool, t *template, owner string) {
 	p.template = t
 	fl.move(p, podlife.Starting)
 	fl.writer.Create(p.writes, t.value)
+}
+
+// adopt starts to take over another instance's pod. The function is nil for a warm one.
+func (fl *fleet) adopt(leftover *scope.Pod, pool *pool, f *function, owner string, busyUntil instant) {
+	p, state := fl.add(pool, leftover.Status), backend.StateServing
+	p.leftover, p.adoptedFrom, p.record.Owner = leftover, p.record.Owner, owner
+	if p.function, p.inherited = f, busyUntil; f == nil {
+		state, p.template, p.inherited = backend.StateWarm, pool.templates.current, 0
+	}
+	fl.move(p, podlife.Adopting)
+	fl.writer.Update(p.writes, fl.newRecord(p, state))
+}
+
+// endAdoption puts an adopted pod to use, as far as its latest status allows.
+func (fl *fleet) endAdoption(p *pod, status backend.Status) {
+	p.leftover, p.watch = nil, p.leftover.Watch()
+	if p.function == nil {
+		fl.move(p, podlife.Warm)
+	} else {
+		fl.move(p, podlife.Serving)
+		p.function.loaded(p, nil)
+	}
+	if fl.observe(p, status); podlife.Ready(p.status) {
+		fl.claimAddress(p.info.Address, p)
+	}
 }
 
 // claim gives a warm pod to a function, and returns the record that marks it so.
@@ -97,7 +123,7 @@ func (fl *fleet) drain(p *pod, reason Reason) {
 	if p.reason == "" || p.reason == ReasonHandedOver && state <= podlife.Draining {
 		p.reason = reason
 	}
-	switch p.task.markDirty(); {
+	switch p.task.MarkDirty(); {
 	case state.Generic():
 		fl.remove(p)
 	case state == podlife.Specializing: // the end of its load moves it on
@@ -134,7 +160,7 @@ func (fl *fleet) finishDraining(p *pod) {
 		fl.write(p, backend.StateDraining)
 	}
 	if fl.now < until {
-		p.task.markDirtyAt(until)
+		p.task.MarkDirtyAt(until)
 		return
 	}
 	if leases > 0 {
@@ -161,7 +187,7 @@ func (fl *fleet) remove(p *pod) {
 // says that the load succeeded. The first such write stands aside for the first request.
 func (fl *fleet) keepRecord(p *pod) {
 	if at := p.life.Since() + p.pool.size.Quiet(); fl.now < at && p.record.State != backend.StateServing && p.recorded == p.function.limits {
-		p.task.markDirtyAt(at)
+		p.task.MarkDirtyAt(at)
 	} else {
 		fl.write(p, backend.StateServing)
 	}
@@ -185,6 +211,12 @@ func (fl *fleet) newRecord(p *pod, state backend.State) backend.Record {
 	return p.record
 }
 
+// endOffer forgets a pod that is on offer.
+func (fl *fleet) endOffer(p *pod, reason Reason) {
+	p.reason = reason
+	fl.forget(p)
+}
+
 // forget ends a pod's life, and reports it if it was ever the instance's.
 func (fl *fleet) forget(p *pod) {
 	state := p.life.State()
@@ -195,7 +227,7 @@ func (fl *fleet) forget(p *pod) {
 		fl.report.removed(p.removal())
 	}
 	fl.move(p, podlife.Gone)
-	p.task.end()
+	p.task.End()
 	if p.doubtful {
 		p.template.doubtful--
 	}

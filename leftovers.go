@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/poolmgr/poolmgr/backend"
-	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/quota"
 	"github.com/poolmgr/poolmgr/internal/scope"
@@ -45,12 +44,10 @@ func (l *leftovers) take(step scope.Step) {
 		l.m.presence.call(step)
 	default:
 		if f := l.m.cache.find(key{step.Session.Name, step.Session.Version, step.Session.Environment}); f != nil {
-			f.task.markDirty()
+			f.task.MarkDirty()
 		}
 	}
 }
-
-func (l *leftovers) gotRoom(want *quota.Want) { l.decide(want.Owner.(*scope.Pod)) }
 
 // decide adopts a pod, asks for room to do so, deletes it, or leaves it alone.
 func (l *leftovers) decide(p *scope.Pod) {
@@ -67,14 +64,14 @@ func (l *leftovers) decide(p *scope.Pod) {
 		fn, welcome = l.welcome(pool, p)
 	}
 	switch {
-	case welcome && pool.account.HasRoom():
+	case welcome && pool.share.account.HasRoom():
 		l.adopt(p, pool, &fn, verdict.BusyUntil)
 	case verdict.Delete, verdict.Abandoned && outdated && record.State == backend.StateOffered && p.Details.BusyFor == 0:
 		l.deletes++
 		l.view.Writing(p)
 		l.m.fleet.writer.Delete(writer.NewPod(p, p.Status.Pod.Name, record), backend.Condition{Owner: record.Owner, State: record.State})
 	case welcome && fn.Name != "":
-		want, class := pool.account.NewWant(p), quota.Adopt
+		want, class := pool.share.account.NewWant(p), quota.Adopt
 		if p.Stateful() {
 			class = quota.Session
 		}
@@ -90,7 +87,7 @@ func (l *leftovers) decide(p *scope.Pod) {
 func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
 	r, d := p.Status.Record, p.Details
 	if r.Function == "" {
-		return fn, pool.templates[plan.Current].warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
+		return fn, pool.templates.current.warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
 	}
 	fn = Function{Name: r.Function, Version: r.Version, Environment: r.Environment, Concurrency: d.Concurrency, MaxPods: d.MaxPods, IdleTimeout: d.IdleTimeout}
 	if p.Stateful() {
@@ -105,7 +102,7 @@ func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
 	}
 	single := fn.Mode == Stateful || f.limits.concurrency == 0
 	return fn, (!f.inUse() || f.limits.mode == fn.Mode) && (f.counted == 0 || f.counted < f.limits.maxPods) &&
-		(!single || f.serving.Len()+f.pending.Len() < max(f.floor, 1))
+		(!single || f.live() < max(f.floor, 1))
 }
 
 func (l *leftovers) adopt(p *scope.Pod, pool *pool, fn *Function, busyUntil instant) {
@@ -144,7 +141,7 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 		m.fleet.drain(p, p.reason)
 	case m.closed:
 		m.fleet.drain(p, ReasonHandedOver)
-	case p.function == nil && p.template != p.pool.templates[plan.Current]:
+	case p.function == nil && p.template != p.pool.templates.current:
 		m.fleet.drain(p, ReasonOutdated)
 	}
 }
@@ -160,7 +157,7 @@ func (l *leftovers) deleted(p *scope.Pod, result writer.Result) {
 // session returns the pod that another instance has for a Stateful function with none here, or
 // nil, and whether callers should wait for it.
 func (l *leftovers) session(f *function) (other *scope.Pod, wait bool) {
-	if f.limits.mode != Stateful || f.serving.Len()+f.pending.Len() > 0 {
+	if f.limits.mode != Stateful || f.live() > 0 {
 		return nil, false
 	}
 	return l.view.Elsewhere(scope.Session{Name: f.name, Version: f.version, Environment: f.environment}, l.m.now)
@@ -230,35 +227,4 @@ func (l *leftovers) endHandover(clean bool) error {
 		}
 	}
 	return errors.Join(errs...)
-}
-
-// adopt starts to take over another instance's pod. The function is nil for a warm one.
-func (fl *fleet) adopt(leftover *scope.Pod, pool *pool, f *function, owner string, busyUntil instant) {
-	p, state := fl.add(pool, leftover.Status), backend.StateServing
-	p.leftover, p.adoptedFrom, p.record.Owner = leftover, p.record.Owner, owner
-	if p.function, p.inherited = f, busyUntil; f == nil {
-		state, p.template, p.inherited = backend.StateWarm, pool.templates[plan.Current], 0
-	}
-	fl.move(p, podlife.Adopting)
-	fl.writer.Update(p.writes, fl.newRecord(p, state))
-}
-
-// endAdoption puts an adopted pod to use, as far as its latest status allows.
-func (fl *fleet) endAdoption(p *pod, status backend.Status) {
-	p.leftover, p.watch = nil, p.leftover.Watch()
-	if p.function == nil {
-		fl.move(p, podlife.Warm)
-	} else {
-		p.function.loaded(p, nil, nil)
-		fl.move(p, podlife.Serving)
-	}
-	if fl.observe(p, status); podlife.Ready(p.status) {
-		fl.claimAddress(p.info.Address, p)
-	}
-}
-
-// endOffer forgets a pod that is on offer.
-func (fl *fleet) endOffer(p *pod, reason Reason) {
-	p.reason = reason
-	fl.forget(p)
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
@@ -44,6 +45,9 @@ type manager struct {
 	closeErr error         // set before that
 }
 
+// An instant is a time on the instance's own monotonic clock. Zero stands for none.
+type instant = time.Duration
+
 // shared is what all owners have in common.
 type shared struct {
 	cfg    Config
@@ -53,9 +57,9 @@ type shared struct {
 	random *rand.Rand
 	report *reporter
 
-	podAgenda      agenda[*pod]
-	functionAgenda agenda[*function]
-	poolAgenda     agenda[*pool]
+	podAgenda      agenda.Agenda[*pod]
+	functionAgenda agenda.Agenda[*function]
+	poolAgenda     agenda.Agenda[*pool]
 }
 
 // startOfTime is what the clock shows at first. It keeps times apart from zero.
@@ -99,9 +103,9 @@ func (m *manager) run() {
 		case <-m.timer.C:
 			m.lock()
 			m.wakeAt = 0
-			m.podAgenda.ring(m.now)
-			m.functionAgenda.ring(m.now)
-			m.poolAgenda.ring(m.now)
+			m.podAgenda.Ring(m.now)
+			m.functionAgenda.Ring(m.now)
+			m.poolAgenda.Ring(m.now)
 		case result := <-m.fleet.writer.Results():
 			m.lock()
 			m.written(result)

@@ -58,7 +58,7 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	}
 	state, wasReady := p.life.State(), podlife.Ready(p.status)
 	if p.status = status; p.function != nil {
-		p.function.observe(p)
+		p.function.follow(p, state)
 	}
 	why := "it stopped being ready"
 	switch status.Phase {
@@ -97,9 +97,9 @@ func (fl *fleet) blame(p *pod, cause error) {
 		p.blamed = true
 		p.function.lost(p, cause)
 	case state == podlife.Warm:
-		p.pool.failed(p, health.Staying, fmt.Errorf("warm pod %s was lost: %w", p.info.Name, cause))
+		p.pool.templates.failed(p, health.Staying, fmt.Errorf("warm pod %s was lost: %w", p.info.Name, cause))
 	case state.Generic():
-		p.pool.failed(p, health.Starting, fmt.Errorf("pod %s failed: %w", p.info.Name, cause))
+		p.pool.templates.failed(p, health.Starting, fmt.Errorf("pod %s failed: %w", p.info.Name, cause))
 	}
 }
 
@@ -163,18 +163,18 @@ func (fl *fleet) created(p *pod, err error, watch uint64) {
 	switch {
 	case err == nil || p.watch != 0:
 		if p.watch = cmp.Or(p.watch, watch); p.template != nil {
-			p.pool.passed(p, health.Creating)
+			p.pool.templates.created(p)
 		}
 	case p.life.State() != podlife.Starting:
 		p.doubtful = true
 		p.template.doubtful++
 	case errors.Is(err, backend.ErrRefused):
 		fl.forget(p)
-		p.pool.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
+		p.pool.templates.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
 	default:
 		p.doubtful = true
 		p.template.doubtful++
-		p.pool.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
+		p.pool.templates.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
 		fl.drain(p, ReasonLost)
 	}
 }

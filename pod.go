@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/quota"
 	"github.com/poolmgr/poolmgr/internal/ranked"
@@ -18,11 +19,10 @@ const deletePatience = time.Second
 
 // A pod is one of the instance's own. The fleet owns it, but for the parts that name another owner.
 type pod struct {
-	pool        *pool
-	function    *function // set once, when it is claimed or adopted
-	template    *template // nil once it serves
-	fingerprint string
-	info        backend.Pod // fixed once it has been ready
+	pool     *pool
+	function *function   // set once, when it is claimed or adopted
+	template *template   // nil once it serves
+	info     backend.Pod // fixed once it has been ready
 
 	life     podlife.Life
 	status   backend.Status // as last watched
@@ -42,11 +42,13 @@ type pod struct {
 	adoptedFrom string
 	inherited   instant // until when it may run an earlier owner's requests
 
-	task  task[*pod]
+	task  agenda.Task[*pod]
 	place ranked.Item[*pod] // the pool's
 	seat  quota.Seat        // the caps'
 	use   usage             // the function's
 }
+
+func (p *pod) fingerprint() string { return p.record.Fingerprint }
 
 func (p *pod) dead() bool { return p.status.Phase == backend.Failed }
 
@@ -57,10 +59,10 @@ func (p *pod) obstacle() error {
 
 // busyUntil returns how long the pod may be running requests that no lease shows. It needs the function's lock.
 func (p *pod) busyUntil() instant {
-	if p.use.lookedUp == 0 {
+	if p.Slot().LookedUp() == 0 {
 		return p.inherited
 	}
-	return max(p.inherited, p.use.lookedUp+p.pool.cfg.MaxFunctionTimeout)
+	return max(p.inherited, p.Slot().LookedUp()+p.pool.cfg.MaxFunctionTimeout)
 }
 
 // fitToOffer reports whether a successor could use a pod that is out of service. State is offered
@@ -69,7 +71,7 @@ func (p *pod) fitToOffer() bool {
 	if p.stateful() {
 		return p.status.Phase < backend.Failed
 	}
-	return podlife.Ready(p.status) && !p.use.spent && p.err == nil && (p.function == nil || p.template == nil)
+	return podlife.Ready(p.status) && !p.Slot().Spent() && p.err == nil && (p.function == nil || p.template == nil)
 }
 
 func (p *pod) stateful() bool { return p.function != nil && p.function.limits.mode == Stateful }
@@ -79,12 +81,12 @@ func (p *pod) stateful() bool { return p.function != nil && p.function.limits.mo
 func (p *pod) watchDeletion(now instant) {
 	switch overdueAt := p.life.Since() + deletePatience; {
 	case now < overdueAt:
-		p.task.markDirtyAt(overdueAt)
+		p.task.MarkDirtyAt(overdueAt)
 	case now >= overdueAt+writer.Timeout:
-		p.pool.account.SetStalled(false)
+		p.pool.share.account.SetStalled(false)
 	default:
 		p.seat.Overdue()
-		p.task.markDirtyAt(overdueAt + writer.Timeout)
+		p.task.MarkDirtyAt(overdueAt + writer.Timeout)
 	}
 }
 

@@ -2,11 +2,10 @@ package poolmgr
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
-	"github.com/poolmgr/poolmgr/backend"
-	"github.com/poolmgr/poolmgr/internal/backoff"
+	"github.com/poolmgr/poolmgr/internal/agenda"
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
@@ -19,12 +18,13 @@ import (
 // facts, and asks package plan what follows from them.
 type pool struct {
 	*shared
-	task      task[*pool]
+	task      agenda.Task[*pool]
 	env       *Environment // replaced, never changed
-	templates [2]*template // by plan.Side; there is no previous one except during a roll
+	templates templates
+	share     *share
 	size      plan.Size
-	claims    claims
-	trials    ranked.Heap[*pod] // loads that came from forTrial
+	claims    claim.Lines[*function]
+	trials    ranked.Heap[*pod] // loads that came from claim.Trial
 	trust     health.Trust
 
 	functions shrink.Map[*function, *function]
@@ -32,14 +32,6 @@ type pool struct {
 	active    bool // it keeps warm pods
 	removed   bool // it exists only until its pods have gone
 	lastUsed  instant
-
-	room      *room
-	cap       *quota.Cap
-	account   *quota.Account
-	want      *quota.Want
-	spare     *quota.Offer
-	guesses   backoff.Streak // that the backend is full
-	guessedAt instant
 
 	counts       podlife.Counts // of all the environment's pods
 	fingerprints map[string]int // the same, by template
@@ -49,55 +41,46 @@ type pool struct {
 }
 
 func newPool(s *shared, r *room) *pool {
-	p := &pool{shared: s, room: r, env: &Environment{}, templates: [2]*template{{}}, fingerprints: map[string]int{}}
-	s.poolAgenda.enrol(&p.task, p)
-	p.account, p.cap = r.newAccount()
-	p.want, p.spare = p.account.NewWant(p), p.account.NewOffer(p)
+	p := &pool{shared: s, env: &Environment{}, fingerprints: map[string]int{}}
+	s.poolAgenda.Enrol(&p.task, p)
+	p.templates, p.share = templates{pool: p, current: &template{}}, newShare(p, r)
 	return p
 }
 
 // configure applies an Environment. It returns the generic pods that it has no more use for, and
 // whether anything has changed for the functions.
 func (p *pool) configure(env *Environment, fingerprint string) (dropped []*pod, changed bool) {
-	old, current, previous := p.env, p.templates[plan.Current], p.templates[plan.Previous]
+	old := p.env
 	p.env, p.removed, p.size.Min, p.size.Max = env, false, env.MinWarm, env.MaxWarm
-	p.cap.SetLimit(cmp.Or(env.MaxPods, quota.NoLimit))
-	p.active, p.lastUsed = p.active || env.Eager, p.now
-	p.task.markDirty()
+	p.active = p.active || env.Eager
+	p.share.cap.SetLimit(cmp.Or(env.MaxPods, quota.NoLimit))
+	if p.task.MarkDirty(); env.Eager || old.Eager {
+		p.used(p.now)
+	}
 	if env.StartTimeout < old.StartTimeout {
-		for _, generic := range slices.Concat(current.pods(), previous.pods()) {
-			generic.task.markDirty()
+		for _, generic := range p.templates.pods() {
+			generic.task.MarkDirty()
 		}
 	}
-	if fingerprint == current.fingerprint {
+	if fingerprint == p.fingerprint() {
 		return nil, env.Concurrency != old.Concurrency || env.MaxPodsPerFunction != old.MaxPodsPerFunction
 	}
-	next := &template{value: env.Template, fingerprint: fingerprint}
-	if previous != nil && previous.fingerprint == fingerprint {
-		next, previous = previous, nil // a roll back
-	}
-	// Of the two that came before, the one that works is kept to fall back on.
-	if current.health.Reached(health.Starting) && !current.health.Flawed(p.now) && (previous == nil || current.warm.Len() > 0) {
-		current, previous = previous, current
-	}
-	p.templates = [2]*template{plan.Current: next, plan.Previous: previous}
-	return current.pods(), true
+	return p.templates.change(env.Template, fingerprint), true
 }
 
 // remove ends the pool, and returns its generic pods, which must drain.
 func (p *pool) remove() []*pod {
-	pods := slices.Concat(p.templates[plan.Current].pods(), p.templates[plan.Previous].pods())
-	p.removed, p.active, p.templates = true, false, [2]*template{{}}
-	p.task.markDirty()
+	pods := p.templates.pods()
+	p.removed, p.active, p.templates = true, false, templates{pool: p, current: &template{}}
+	p.task.MarkDirty()
 	return pods
 }
 
 // rest has a pool that may start no pods ask for none, and reports whether it has ended for good.
 func (p *pool) rest() (ended bool) {
-	p.want.Set(quota.Request{})
-	p.spare.Withdraw()
+	p.share.withdraw()
 	if ended = p.removed && p.counts.Total()+p.functions.Len() == 0; ended {
-		p.task.end()
+		p.task.End()
 	}
 	return ended
 }
@@ -108,73 +91,55 @@ func (p *pool) join(f *function) {
 }
 
 func (p *pool) leave(f *function) {
-	p.claim(f, demand{})
+	p.claim(f, claim.Demand{}, claim.Demand{})
 	p.functions.Delete(f)
-	p.task.markDirty()
+	p.task.MarkDirty()
 }
 
 func (p *pool) setAwake(awake bool) {
 	if awake {
 		p.awake++
 	} else if p.awake--; p.awake == 0 {
-		p.task.markDirty()
+		p.task.MarkDirty()
 	}
 }
 
 func (p *pool) used(at instant) { p.lastUsed = max(p.lastUsed, at) }
 
 // claim replaces what a function asks for.
-func (p *pool) claim(f *function, d demand) {
-	rolls := 0
-	if d.roll {
-		rolls = 1
-	}
-	more, roll := p.claims.set(f, &f.claim, d.pods, d.line), p.claims.set(f, &f.rollClaim, rolls, d.rollLine)
-	if more || roll {
-		p.active = p.active || d.pods+rolls > 0
-		p.task.markDirty()
+func (p *pool) claim(f *function, more, roll claim.Demand) {
+	changed := p.claims.Set(&f.claim, f, more, p.now, p.round)
+	if p.claims.Set(&f.rollClaim, f, roll, p.now, p.round) || changed {
+		p.active = p.active || more.Pods+roll.Pods > 0
+		p.task.MarkDirty()
 	}
 }
 
 // moved follows one of the environment's pods from state to state.
 func (p *pool) moved(moving *pod, from, to podlife.State) {
 	p.counts.Move(from, to)
-	p.task.markDirty()
+	p.task.MarkDirty()
 	moving.place.Remove()
-	switch t := moving.template; to {
-	case podlife.Starting:
-		t.starting.Append(&moving.place)
-	case podlife.Blocked:
-		t.blocked.Append(&moving.place)
-	case podlife.Warm:
-		t.warm.Append(&moving.place)
-		p.passed(moving, health.Starting)
-		if from == podlife.Starting {
-			p.size.Started(p.now - moving.life.Born())
+	p.templates.moved(moving, from, to)
+	if from == podlife.Unborn || to == podlife.Gone {
+		fingerprint := moving.fingerprint()
+		if p.fingerprints[fingerprint] += plusOrMinus(to != podlife.Gone); p.fingerprints[fingerprint] == 0 {
+			delete(p.fingerprints, fingerprint)
 		}
-	case podlife.Deleting:
-		if from == podlife.Blocked && moving.status.Phase == backend.Blocked {
-			p.failed(moving, health.Starting, moving.obstacle()) // or the cause would go with the pod
-		}
-	case podlife.Adopting:
+	}
+	if moving.function == nil && (from == podlife.Adopting || to == podlife.Adopting) {
+		p.adoptingWarm += plusOrMinus(to == podlife.Adopting)
+	}
+	switch {
+	case from == podlife.Starting && to == podlife.Warm:
+		p.size.Started(p.now - moving.life.Born())
+	case to == podlife.Adopting:
 		p.active, p.lastUsed = true, p.now
 		p.size.PutOff(p.now + 100*time.Millisecond) // warm pods may be next
-	case podlife.Gone:
-		if p.fingerprints[moving.fingerprint]--; p.fingerprints[moving.fingerprint] == 0 {
-			delete(p.fingerprints, moving.fingerprint)
-		}
-	}
-	if from == podlife.Unborn {
-		p.fingerprints[moving.fingerprint]++
-	}
-	if moving.function == nil && to == podlife.Adopting {
-		p.adoptingWarm++
-	} else if moving.function == nil && from == podlife.Adopting {
-		p.adoptingWarm--
 	}
 }
 
-func (p *pool) fingerprint() string { return p.templates[plan.Current].fingerprint }
+func (p *pool) fingerprint() string { return p.templates.current.fingerprint }
 
 // target is the size that the pool aims for, apart from claims.
 func (p *pool) target() int {
@@ -187,21 +152,24 @@ func (p *pool) target() int {
 // refillTarget is how much of the target to start pods for now.
 func (p *pool) refillTarget(target int) int {
 	target, until := p.size.Refill(p.now, target)
-	p.task.markDirtyAt(until)
+	p.task.MarkDirtyAt(until)
 	return target - p.adoptingWarm
 }
 
 // waitForWarm is how long a new claim may expect to wait.
 func (p *pool) waitForWarm() time.Duration {
-	if p.templates[plan.Current].warm.Len() > 0 {
+	if p.templates.current.warm.Len() > 0 {
 		return 0
 	}
 	return p.size.StartTime()
 }
 
-// longestStart is how long a pod may plausibly take to start.
-func (p *pool) longestStart() time.Duration {
-	return min(cmp.Or(2*p.size.StartTime(), p.env.StartTimeout), p.env.StartTimeout)
+// slowStart is how long a pod that was asked for may plausibly take to start.
+func (p *pool) slowStart() time.Duration {
+	if p.size.StartTime() == 0 && p.templates.current.starting.Len() > 0 {
+		return p.env.StartTimeout
+	}
+	return min(2*p.size.StartTime(), p.env.StartTimeout)
 }
 
 // trialsAllowed is how many more trials may go with the cold starts.
@@ -209,59 +177,56 @@ func (p *pool) trialsAllowed() int { return p.trust.Allowance(p.now) - p.trials.
 
 func (p *pool) snapshot() plan.Pool {
 	state := plan.Pool{
-		Rolling: p.templates[plan.Previous] != nil, Claims: p.claims.byClass(p.trialsAllowed()), Kept: p.claims.pods[forRetry],
-		Target: p.target(), HasRoom: p.account.HasRoom(),
+		Rolling: p.templates.previous != nil, Claims: p.claims.ByClass(p.trialsAllowed()), Kept: p.claims.Pods(claim.Retry),
+		Target: p.target(), HasRoom: p.share.account.HasRoom(),
 	}
-	for side, t := range p.templates {
+	for side, t := range [...]*template{plan.Current: p.templates.current, plan.Previous: p.templates.previous} {
 		var pauseEnds instant
 		state.Stocks[side], pauseEnds = t.stock(p.now)
-		p.task.markDirtyAt(pauseEnds)
+		p.task.MarkDirtyAt(pauseEnds)
 	}
 	return state
 }
 
 // match returns the function whose turn it is and a warm pod for it, or nil if there are not both.
 // The pod is the oldest, which is the likeliest to be listening.
-func (p *pool) match() (*function, *pod, line) {
-	if !p.claims.anyFor(forTrial) {
+func (p *pool) match() (*function, *pod, claim.Line) {
+	if p.claims.Pods(claim.Trial) == 0 {
 		p.trust.Rest()
 	}
-	l, ok := p.claims.next(p.trialsAllowed())
+	l, ok := p.claims.Next(p.trialsAllowed())
 	if !ok {
 		return nil, nil, l
 	}
 	state := p.snapshot()
-	side, ok := state.Take(l == forRoll)
+	side, ok := state.Take(l == claim.Roll)
 	if !ok {
 		return nil, nil, l
 	}
-	p.task.markDirty()
-	return p.claims.takeTurn(l), p.templates[side].warm.First(), l
+	p.task.MarkDirty()
+	return p.claims.TakeTurn(l), p.templates.of(side).warm.First(), l
 }
 
 // surplus returns generic pods that the pool has no use for, and why.
 func (p *pool) surplus() ([]*pod, Reason) {
-	current, previous := p.templates[plan.Current], p.templates[plan.Previous]
 	if p.idle() {
 		p.active = false
-		return slices.Concat(current.pods(), previous.pods()), ReasonIdle
+		return p.templates.pods(), ReasonIdle
 	}
 	state := p.snapshot()
 	if side, n := state.Outdated(); n > 0 {
-		return []*pod{p.templates[side].leastReady()}, [...]Reason{plan.Current: ReasonSurplus, plan.Previous: ReasonOutdated}[side]
+		return []*pod{p.templates.of(side).leastReady()}, [...]Reason{plan.Current: ReasonSurplus, plan.Previous: ReasonOutdated}[side]
 	}
-	if previous != nil && current.health.Reached(health.Loading) && state.Stocks[plan.Previous].Size() == 0 && !state.FallingBack() {
-		p.templates[plan.Previous] = nil // the roll is over
-	}
-	source, stock := p.templates[state.Source()], state.Stocks[state.Source()]
+	p.templates.endRoll(&state)
+	source, stock := p.templates.of(state.Source()), state.Stocks[state.Source()]
 	if state.Excess(stock.Warm, p.env.MaxWarm) > 0 {
 		return []*pod{source.warm.Late()}, ReasonSurplus
 	}
 	if side, serves, _, ok := state.Spare(); ok && serves > quota.Trial && p.env.MaxPods > 0 && p.counts.In(podlife.Adopting, podlife.Offered) > p.env.MaxPods {
-		return []*pod{p.templates[side].leastReady()}, ReasonCap // the cap has been lowered
+		return []*pod{p.templates.of(side).leastReady()}, ReasonCap // the cap has been lowered
 	}
 	n, again := p.size.Trim(p.now, state.Target, state.Excess(stock.Size(), state.Target))
-	p.task.markDirtyAt(again)
+	p.task.MarkDirtyAt(again)
 	if n == 0 {
 		return nil, ""
 	}
@@ -271,29 +236,27 @@ func (p *pool) surplus() ([]*pod, Reason) {
 // nextSwap returns a function that should give up an outdated pod before it has the replacement,
 // or nil: one at its MaxPods once a new pod is warm, or any if there is no other room for one.
 func (p *pool) nextSwap() *function {
-	if !p.claims.anyFor(forRoll, forSwap) {
+	if p.claims.Pods(claim.Roll, claim.Swap) == 0 {
 		return nil
 	}
-	state, l := p.snapshot(), forSwap
-	if !p.claims.anyFor(forSwap) {
-		l = forRoll
+	state, l := p.snapshot(), claim.Swap
+	if p.claims.Pods(claim.Swap) == 0 {
+		l = claim.Roll
 	}
 	_, warm := state.Take(true)
-	cornered := state.Stocks[plan.Current].Size() == 0 && p.want.Hopeless(quota.Roll)
-	if (warm && l == forSwap || cornered) && p.templates[plan.Current].health.TrySwap(p.now, p.random) {
-		return p.claims.takeTurn(l)
+	cornered := state.Stocks[plan.Current].Size() == 0 && p.share.want.Hopeless(quota.Roll)
+	if (warm && l == claim.Swap || cornered) && p.templates.current.health.TrySwap(p.now, p.random) {
+		return p.claims.TakeTurn(l)
 	}
 	return nil
 }
 
-func (p *pool) swapped() { p.templates[plan.Current].health.Swapped() }
-
 // nextStart returns the template of the pod to start now that there is room, or nil.
 func (p *pool) nextStart() *template {
-	p.task.markDirty()
+	p.task.MarkDirty()
 	state := p.snapshot()
 	if side, _, lack := state.Start(p.refillTarget(state.Target)); lack > 0 {
-		return p.templates[side]
+		return p.templates.of(side)
 	}
 	return nil
 }
@@ -301,32 +264,32 @@ func (p *pool) nextStart() *template {
 // hopeless returns the functions that no pod is on its way for, and the cause, once that has lasted.
 // In an outage none is. Otherwise each pod that is starting lets one function wait on.
 func (p *pool) hopeless(outage error) ([]*function, error) {
-	if p.claims.waiting() == 0 {
+	if p.claims.Waiting() == 0 {
 		return nil, nil
 	}
 	if outage != nil {
-		return p.claims.unlucky(0), outage
+		return p.claims.AllBut(0), outage
 	}
 	state := p.snapshot()
-	t := p.templates[state.Source()]
-	aboutToTry := p.want.Pods() > 0 && p.want.HasRoom() || p.refillTarget(state.Target) < state.Target
+	t := p.templates.of(state.Source())
+	aboutToTry := p.share.want.Pods() > 0 && p.share.want.HasRoom() || p.refillTarget(state.Target) < state.Target
 	if !t.failing(p.now) || state.Unserved() <= 0 || aboutToTry {
 		return nil, nil
 	}
-	if at := max(t.lastsAt(), p.guessedAt+guessPatience); p.now < at {
-		p.task.markDirtyAt(at)
+	if at := max(t.lastsAt(), p.share.guessedAt+guessPatience); p.now < at {
+		p.task.MarkDirtyAt(at)
 		return nil, nil
 	}
-	return p.claims.unlucky(t.starting.Len()), t.cause(p.now)
+	return p.claims.AllBut(t.starting.Len()), t.cause(p.now)
 }
 
 // beginLoad notes that a function has taken one of the pool's pods. Late says that its caller
 // found the pool empty.
-func (p *pool) beginLoad(loading *pod, l line, late bool) {
-	if l != forRoll {
+func (p *pool) beginLoad(loading *pod, l claim.Line, late bool) {
+	if l != claim.Roll {
 		p.size.Claimed(p.now)
 	}
-	if l == forTrial {
+	if l == claim.Trial {
 		p.trials.Append(&loading.place)
 	}
 	if late {
@@ -337,23 +300,23 @@ func (p *pool) beginLoad(loading *pod, l line, late bool) {
 // cancelLoad notes that the pod's load is no longer wanted.
 func (p *pool) cancelLoad(loading *pod) {
 	loading.place.Remove()
-	p.task.markDirty()
+	p.task.MarkDirty()
 }
 
 // endLoad notes how an attempt ended.
 func (p *pool) endLoad(a *attempt) {
-	p.task.markDirty()
+	p.task.MarkDirty()
 	if a.late {
 		p.size.LateLoad(p.now, -1)
 	}
 	if a.event.Err != nil {
-		if a.line == forTrial && !a.event.Canceled && a.blame <= health.DeafPod {
+		if a.line == claim.Trial && !a.event.Canceled && a.blame <= health.DeafPod {
 			p.trust.Failed(p.now)
 		}
 		return
 	}
-	p.passed(a.pod, health.Loading)
-	if a.line == forTrial {
+	a.pod.template.health.Passed(p.now, health.Loading)
+	if a.line == claim.Trial {
 		p.trust.Passed()
 	}
 	p.specializations++

@@ -171,11 +171,11 @@ func (s *presence) beat() instant {
 
 func (s *presence) beaten(began instant, err error) (next instant) {
 	m, joined := s.m, s.member.Joined()
-	next = s.member.Beaten(m.now, began, err, len(m.leftovers.view.Waits(m.now)) > 0)
+	next = s.member.Beaten(m.now, began, err)
 	s.freshUntil.Store(int64(s.member.FreshUntil()))
 	for _, f := range slices.Collect(s.postponed.Values()) {
 		s.postponed.Delete(f)
-		f.task.markDirty()
+		f.task.MarkDirty()
 	}
 	switch {
 	case err != nil:
@@ -202,7 +202,7 @@ func (s *presence) expelled() {
 // markPools follows a change in whether pools may start pods.
 func (s *presence) markPools() {
 	for _, p := range s.m.pools {
-		p.task.markDirty()
+		p.task.MarkDirty()
 	}
 }
 

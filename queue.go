@@ -5,16 +5,12 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/poolmgr/poolmgr/internal/plan"
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 )
 
 // This file is a function's waiters, and the pods that it asks its pool for.
-
-// maxUntried bounds the pods that load a function at once before any has succeeded, so that a
-// burst on a broken one spends few.
-const maxUntried = 4
 
 // A waiter is a call in a function's queue.
 type waiter struct {
@@ -27,230 +23,121 @@ type waiter struct {
 	err                  error
 }
 
+// A queue is a function's waiters, in the order in which they came.
+type queue struct {
+	waiters      ranked.Heap[*waiter]
+	existingOnly int
+}
+
+func (q *queue) len() int       { return q.waiters.Len() }
+func (q *queue) first() *waiter { return q.waiters.First() }
+
+// forNewPod counts the waiters that would have a new pod.
+func (q *queue) forNewPod() int { return q.len() - q.existingOnly }
+
+func (q *queue) add(w *waiter) {
+	w.place.Value = w
+	if q.waiters.Append(&w.place); w.existingOnly {
+		q.existingOnly++
+	}
+}
+
+// answer ends a wait, with a pod or an error.
+func (q *queue) answer(w *waiter, p *pod, err error) {
+	if w.place.Remove(); w.existingOnly {
+		q.existingOnly--
+	}
+	w.pod, w.err = p, err
+	close(w.answered)
+}
+
+// fail answers the waiters that match, or all if matches is nil.
+func (q *queue) fail(err error, matches func(*waiter) bool) {
+	for _, w := range slices.Collect(q.waiters.All()) {
+		if matches == nil || matches(w) {
+			q.answer(w, nil, err)
+		}
+	}
+}
+
 func (f *function) enqueue(w *waiter) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	most := f.pool.cfg.MaxWaiters
-	if n := f.waiters.Len(); n >= most {
+	if n := f.waiters.len(); n >= most {
 		return fmt.Errorf("%w: %d callers are waiting for the function (Config.MaxWaiters)", ErrOverloaded, n)
 	}
-	if n := f.pool.claims.waiting(); n >= most && f.waiters.Len() == 0 && f.open.Len() == 0 && !w.existingOnly {
+	if n := f.pool.claims.Waiting(); n >= most && f.waiters.len() == 0 && f.serving.Counts().Open == 0 && !w.existingOnly {
 		return fmt.Errorf("%w: %d functions are waiting for the pool (Config.MaxWaiters)", ErrOverloaded, n)
 	}
-	f.arrive(f.pool.now)
-	w.since, w.place.Value = f.pool.now, w
-	f.waiters.Append(&w.place)
-	if w.existingOnly {
-		f.existingOnly++
-	}
+	w.since = f.pool.now
+	f.arrive(w.since)
+	f.waiters.add(w)
 	return nil
-}
-
-// serve gives pods to waiters, in order. With no pod to come, those that set ExistingOnly get noPod.
-func (f *function) serve(noPod error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for f.waiters.Len() > 0 && f.open.Len() > 0 {
-		w := f.waiters.First()
-		f.answer(w, f.take(w.lookup, f.pool.now), nil)
-	}
-	if f.existingOnly > 0 && f.serving.Len() == 0 && f.counts[podlife.Adopting] == 0 {
-		f.answerAll(noPod, func(w *waiter) bool { return w.existingOnly })
-	}
 }
 
 func (f *function) giveUp(w *waiter, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.lastUsed = f.pool.now; f.claim.pods > 0 && f.claim.line <= forSpread {
-		f.gaveUpAt = f.pool.now
+	if f.lastUsed = f.pool.now; f.claim.Pods > 0 && f.claim.Line <= claim.Spread {
+		f.outlook.GaveUp(f.pool.now)
 	}
-	f.answer(w, nil, err)
+	f.waiters.answer(w, nil, err)
+	f.task.MarkDirty()
 }
 
 // refuse fails the waiters, unless one of the function's own pods can still serve them.
 func (f *function) refuse(err error) {
 	f.mu.Lock()
-	hopeless := f.usable+f.pending.Len() == 0
-	f.mu.Unlock()
-	if hopeless {
-		f.dismiss(err)
+	defer f.mu.Unlock()
+	if f.pool.removed || f.serving.Counts().Usable+f.loading.Len() == 0 {
+		f.waiters.fail(err, nil)
+		f.task.MarkDirty()
 	}
 }
 
-// dismiss fails the waiters.
-func (f *function) dismiss(err error) {
+// serve gives pods to waiters, in order, and returns what the function then asks of its pool: more
+// pods, and a new one in place of an outdated one. With no pod to come, waiters that set
+// ExistingOnly get noPod.
+func (f *function) serve(noPod error) (more, roll claim.Demand) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.answerAll(err, func(*waiter) bool { return true })
-}
-
-// answer ends a wait, with a pod or an error. It needs the lock.
-func (f *function) answer(w *waiter, p *pod, err error) {
-	w.place.Remove()
-	if w.existingOnly {
-		f.existingOnly--
+	now := f.pool.now
+	for w := f.waiters.first(); w != nil && f.serving.Counts().Open > 0; w = f.waiters.first() {
+		f.lastUsed = now
+		f.waiters.answer(w, f.serving.Take(now, w.lookup), nil)
 	}
-	if w.pod, w.err = p, err; err != nil {
-		f.task.markDirty()
+	pods := f.serving.Counts()
+	if f.waiters.existingOnly > 0 && pods.Pods == 0 && f.counts[podlife.Adopting] == 0 {
+		f.waiters.fail(noPod, func(w *waiter) bool { return w.existingOnly })
 	}
-	close(w.answered)
-}
-
-// answerAll needs the lock.
-func (f *function) answerAll(err error, matches func(*waiter) bool) {
-	for _, w := range slices.Collect(f.waiters.All()) {
-		if matches(w) {
-			f.answer(w, nil, err)
-		}
-	}
-}
-
-// surplus returns a pod that the function is better off without, or nil.
-func (f *function) surplus() (*pod, Reason) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.serving.Len() > f.limits.maxPods {
-		return f.serving.Late(), ReasonSurplus
-	}
-	// An unready pod must not keep the last place from a sound one.
-	if f.waiters.Len() > f.existingOnly && f.open.Len() == 0 && f.limits.mode != Stateful &&
-		f.serving.Len() == f.limits.maxPods && f.counted == f.serving.Len() && f.usable+f.spentPods() < f.serving.Len() {
-		for p := range f.serving.All() {
-			if !p.use.ready && p.use.leases == 0 && f.pool.now >= p.busyUntil() {
-				return p, ReasonLost
-			}
-		}
-	}
-	return nil, ""
-}
-
-// spentPods needs the lock.
-func (f *function) spentPods() int {
-	if f.limits.mode != SingleUse {
-		return 0
-	}
-	return f.leases
-}
-
-// A demand is what a function asks of its pool: more pods, and a new one in place of an outdated one.
-type demand struct {
-	pods     int
-	line     line
-	roll     bool
-	rollLine line
-}
-
-// demand works out what the function wants now, within what its record of failures allows.
-func (f *function) demand() (d demand) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	now, pending := f.pool.now, f.pending.Len()
 	if f.fingerprint != f.pool.fingerprint() {
 		f.fingerprint = f.pool.fingerprint()
 		f.health.Forgive() // a new template deserves a new try
 	}
-	allowance := f.health.Allowance(now, f.usable > 0)
-	f.task.markDirtyAt(allowance.Until)
-	if allowance.Refusal != nil && f.usable+pending == 0 {
-		f.answerAll(allowance.Refusal, func(*waiter) bool { return true })
+	allowance := f.health.Allowance(now, pods.Usable > 0)
+	if allowance.Refusal != nil && pods.Usable+f.loading.Len() == 0 {
+		f.waiters.fail(allowance.Refusal, nil)
 	}
-	f.traffic.Waiting(now, f.waiters.Len() > 0)
 
 	room := f.limits.maxPods - f.counted
 	if f.limits.mode == Stateful {
-		room = min(room, 1-f.serving.Len()-pending)
+		room = min(room, 1-f.live())
 	}
-	d.pods, d.line = f.lacking(room)
-	switch {
-	case f.warmedUp:
-	case pending == 0:
-		d.pods = min(d.pods, 1)
-	default: // its first pod is still loading, so the others take only what is free
-		d.pods, d.line = min(d.pods, maxUntried-pending), forAhead
-	}
-	d.pods = max(min(d.pods, room, allowance.Pods-pending), 0)
-	if allowance.Pods > 0 && f.outdated.Len() > 0 && pending+f.heldBack == 0 {
-		if d.roll, d.rollLine = true, forRoll; room <= 0 && f.called {
-			d.roll, d.rollLine = f.counted == f.serving.Len(), forSwap
-		}
-	}
-	return d
-}
-
-// lacking returns how many more pods the function could use, and why. It needs the lock.
-func (f *function) lacking(room int) (int, line) {
-	now, pending := f.pool.now, f.pending.Len()
-	if n := f.forWaiters(room) - pending; n > 0 {
-		switch {
-		case f.usable+pending+f.spentPods() > 0:
-			return n, forSpread
-		case f.health.Proven(now):
-			return n, forCold
-		}
-		return n, forTrial
-	}
-	if n := f.floor - f.usable - pending; n > 0 || f.usable+pending > 0 {
-		return n, forAhead
-	}
-	// With no pod and no caller, it may still expect one: by its keep-alive plan or after a swap,
-	// or because one gave up, and the pod that was begun for it should be there for the next try.
-	patience := f.pool.cfg.IdleTimeout
-	switch retryUntil := f.gaveUpAt + patience + f.pool.longestStart(); {
-	case now < f.prewarmAt:
-		f.task.markDirtyAt(f.prewarmAt)
-	case f.prewarmAt != 0 && now < f.prewarmAt+patience:
-		f.task.markDirtyAt(f.prewarmAt + patience)
-		return 1, forAhead
-	case f.gaveUpAt != 0 && now < retryUntil:
-		f.task.markDirtyAt(min(retryUntil, now+patience))
-		return 1, forRetry
-	}
-	return 0, forAhead
-}
-
-// forWaiters returns how many pods, pending ones included, the queue is worth. It needs the lock.
-func (f *function) forWaiters(room int) int {
-	waiting := f.waiters.Len() - f.existingOnly
-	switch {
-	case waiting == 0 || f.heldBack > 0:
-		return 0
-	case f.limits.mode == SingleUse:
-		return waiting
-	case f.limits.concurrency == 0:
-		return 1
-	}
-	n, again := f.traffic.PodsWorthAdding(f.pool.now, plan.Queue{
-		Waiters: waiting, Pods: f.usable, Concurrency: f.limits.concurrency, StartTime: f.pool.waitForWarm(),
+	more, again := f.outlook.Demand(now, claim.Function{
+		Counts: pods, Loading: f.loading.Len(), Room: room, Concurrency: f.limits.concurrency, Floor: f.floor,
+		SingleUse: f.limits.mode == SingleUse, Waiters: f.waiters.forNewPod(),
+		Allowance: allowance.Pods, Proven: f.health.Proven(now), WarmedUp: f.warmedUp,
+		StartTime: f.pool.waitForWarm(), Patience: f.pool.cfg.IdleTimeout, SlowStart: f.pool.slowStart(),
 	})
-	if room > 0 {
-		f.task.markDirtyAt(again)
+	f.task.MarkDirtyAt(again)
+	f.task.MarkDirtyAt(allowance.Until)
+	switch {
+	case f.outdated.Len() == 0 || allowance.Pods == 0 || f.loading.Len()+pods.Held > 0: // it rolls one pod at a time
+	case room > 0 || !f.called:
+		roll = claim.Demand{Pods: 1, Line: claim.Roll}
+	case f.counted == pods.Pods:
+		roll = claim.Demand{Pods: 1, Line: claim.Swap}
 	}
-	return n
-}
-
-// dormant reports whether the function has nothing but what it remembers.
-func (f *function) dormant() bool {
-	return f.counts.Total()+f.waiters.Len()+f.floor == 0 && (f.claim.pods == 0 || f.claim.line == forRetry)
-}
-
-// sleep clears what lasts only while the function has pods, and reports whether a keep-alive plan remains.
-func (f *function) sleep() (planned bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.pool.used(f.lastUsed)
-	f.coldStarts, f.warmedUp, f.traffic, f.prewarmAt = 0, false, plan.Traffic{}, 0
-	if !f.planned() {
-		f.spec = nil
-		return false
-	}
-	if at := f.lastUsed + f.history.Plan(f.pool.cfg.IdleTimeout).WarmAt; at > f.pool.now && f.health.Err(f.pool.now) == nil {
-		f.prewarmAt = at
-		f.task.markDirtyAt(at)
-	}
-	return true
-}
-
-func (f *function) worthRemembering() bool {
-	return !f.pool.removed && (f.health.Known() || f.claim.pods > 0)
+	return more, roll
 }

@@ -3,6 +3,8 @@ package poolmgr
 import (
 	"cmp"
 
+	"github.com/poolmgr/poolmgr/internal/agenda"
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/keepalive"
 )
@@ -16,33 +18,32 @@ func (s *shared) reapTime(at instant) instant {
 	return startOfTime + (max(at-startOfTime, 0)+interval-1)/interval*interval
 }
 
-// idle reports whether a serving pod has been unused for too long. It needs the lock.
-func (f *function) idle(p *pod) bool {
-	u, now := &p.use, f.pool.now
-	timeout := min(cmp.Or(f.limits.idleTimeout, f.pool.cfg.IdleTimeout), format.Longest)
-	planned := f.planned() && f.serving.Len() == 1 && u.ready
-	until, look := u.lastUsed+timeout, instant(0)
+// idle reports whether a serving pod has been unused for too long. It needs its function's lock.
+func idle(p *pod) bool {
+	f, slot, now := p.function, p.Slot(), p.pool.now
+	pods, timeout := f.serving.Counts(), min(cmp.Or(f.limits.idleTimeout, p.pool.cfg.IdleTimeout), format.Longest)
+	planned := f.planned() && pods.Pods == 1 && slot.Ready()
+	until, look := slot.LastUsed()+timeout, instant(0)
 	switch {
-	case u.leases > 0, f.waiters.Len() > 0, u.ready && f.usable <= f.floor:
-		until, u.watched = now+timeout, u.watched || planned
+	case slot.Leases() > 0, f.waiters.len() > 0, slot.Ready() && pods.Usable <= f.floor:
+		until, p.use.watched = now+timeout, p.use.watched || planned && f.floor == 0
 	case f.limits.mode == Stateful:
-		until = max(u.lastUsed, f.lastUsed) + timeout // a caller may have waited for it in vain
+		until = max(slot.LastUsed(), f.lastUsed) + timeout // a caller may have waited for it in vain
 	case planned:
 		until = f.lastUsed + f.history.Plan(timeout).KeepUntil(now-f.lastUsed)
-		if u.lookedUp != 0 {
-			until = max(until, u.lookedUp+timeout) // as Lookup promised
+		if slot.LookedUp() != 0 {
+			until = max(until, slot.LookedUp()+timeout) // as Lookup promised
 		}
 		// A request after a long gap changes the plan, so from then on the Manager must hear of one.
 		if look = f.lastUsed + keepalive.ShortGap; now >= look {
-			look, u.watched = 0, true
+			look, p.use.watched = 0, true
 		}
 	}
-	until = f.pool.reapTime(max(until, p.inherited))
-	if now >= until {
-		return true
+	until = p.pool.reapTime(max(until, p.inherited))
+	if now < until {
+		p.task.MarkDirtyAt(p.pool.reapTime(agenda.Earliest(until, look)))
 	}
-	p.task.markDirtyAt(f.pool.reapTime(earliest(until, look)))
-	return false
+	return now >= until
 }
 
 // planned reports whether the keep-alive policy decides on the function's last pod. It needs the lock.
@@ -50,15 +51,34 @@ func (f *function) planned() bool {
 	return f.history != nil && f.called && f.lastUsed != 0 && f.limits.mode == Shared && f.limits.idleTimeout == 0
 }
 
+// sleep clears what lasts only while a function has pods, and reports whether a keep-alive plan
+// remains. That may have a pod specialized ahead of the next call.
+func (f *function) sleep() (planned bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	now := f.pool.now
+	f.pool.used(f.lastUsed)
+	f.coldStarts, f.warmedUp, f.outlook.Traffic = 0, false, claim.Traffic{}
+	if f.outlook.Expect(0); !f.planned() {
+		f.spec = nil
+		return false
+	}
+	if at := f.lastUsed + f.history.Plan(f.pool.cfg.IdleTimeout).WarmAt; at > now && f.health.Err(now) == nil {
+		f.outlook.Expect(at)
+		f.task.MarkDirtyAt(at)
+	}
+	return true
+}
+
 // idle reports whether the pool should give up its warm pods, since nothing has used its
 // environment for IdleTimeout.
 func (p *pool) idle() bool {
-	if !p.active || p.env.Eager || p.awake > 0 || p.claims.anyFor(forRetry) {
+	if !p.active || p.env.Eager || p.awake+p.claims.Pods(claim.Retry) > 0 {
 		return false
 	}
 	until := p.reapTime(p.lastUsed + p.cfg.IdleTimeout)
 	if p.now < until {
-		p.task.markDirtyAt(until)
+		p.task.MarkDirtyAt(until)
 	}
 	return p.now >= until
 }

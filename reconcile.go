@@ -4,8 +4,10 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/poolmgr/poolmgr/internal/agenda"
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/podlife"
-	"github.com/poolmgr/poolmgr/internal/quota"
+	"github.com/poolmgr/poolmgr/internal/scope"
 )
 
 // reconcile compares what is with what should be, for all that is dirty and nothing else, and
@@ -13,13 +15,13 @@ import (
 // before the next acts on it, so that no pod is started or evicted for a need that has passed.
 func (m *manager) reconcile() {
 	for m.ctx.Err() == nil {
-		if p := m.podAgenda.next(); p != nil {
+		if p := m.podAgenda.Next(); p != nil {
 			m.reconcilePod(p)
-		} else if f := m.functionAgenda.next(); f != nil {
+		} else if f := m.functionAgenda.Next(); f != nil {
 			m.reconcileFunction(f)
 		} else if step, ok := m.leftovers.view.Next(m.now); ok {
 			m.leftovers.take(step)
-		} else if p := m.poolAgenda.next(); p != nil {
+		} else if p := m.poolAgenda.Next(); p != nil {
 			m.reconcilePool(p)
 		} else if !m.reconcileRoom() {
 			break
@@ -29,9 +31,8 @@ func (m *manager) reconcile() {
 		m.awaited = nil
 		close(m.reached)
 	}
-	at := earliest(earliest(m.podAgenda.deadline(), m.functionAgenda.deadline()), m.poolAgenda.deadline())
-	at = earliest(at, earliest(m.room.deadline(), m.leftovers.deadline()))
-	if at != 0 && earliest(at, m.wakeAt) != m.wakeAt {
+	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(), m.leftovers.deadline())
+	if at != 0 && agenda.Earliest(at, m.wakeAt) != m.wakeAt {
 		m.wakeAt = at
 		m.timer.Reset(at - m.now)
 	}
@@ -41,7 +42,7 @@ func (m *manager) reconcile() {
 func (m *manager) reconcilePod(p *pod) {
 	switch p.life.State() {
 	case podlife.Starting:
-		if p.pool.startOverdue(p) {
+		if p.pool.templates.overdue(p) {
 			m.fleet.drain(p, ReasonLost)
 		}
 	case podlife.Serving:
@@ -63,12 +64,11 @@ func (m *manager) reconcileFunction(f *function) {
 		m.fleet.drain(p, reason)
 		return
 	}
-	var wanted demand
+	var more, roll claim.Demand
 	if wait, noPod := m.leftovers.elsewhere(f); !wait && m.presence.admits(f) {
-		f.serve(noPod)
-		wanted = f.demand()
+		more, roll = f.serve(noPod)
 	}
-	f.pool.claim(f, wanted)
+	f.pool.claim(f, more, roll)
 	m.cache.file(f)
 }
 
@@ -92,9 +92,9 @@ func (m *manager) reconcilePool(p *pool) {
 	if f := p.nextSwap(); f != nil {
 		f.beginSwap()
 	}
-	p.askForRoom()
-	if p.claims.anyFor(forCold, forTrial, forSpread, forRoll, forSwap) {
-		p.task.markDirtyAt(m.now + time.Second) // an outage, or the room under a cap, changes unannounced
+	p.share.ask()
+	if p.claims.Waiting()+p.claims.Pods(claim.Roll, claim.Swap) > 0 {
+		p.task.MarkDirtyAt(m.now + time.Second) // an outage, or the room under a cap, changes unannounced
 	}
 	if functions, cause := p.hopeless(m.presence.outage()); cause != nil {
 		for _, f := range functions {
@@ -107,22 +107,17 @@ func (m *manager) reconcilePool(p *pool) {
 // adopts a pod that has room, or gives one up to make some. Nothing else starts a pod.
 func (m *manager) reconcileRoom() bool {
 	step, ok := m.room.next(m.now, m.presence.reachable())
-	switch {
-	case !ok:
-	case step.Offer != nil:
+	if !ok {
+		return false
+	}
+	if step.Offer != nil {
 		if p := yield(step.Offer); p != nil {
 			m.fleet.drain(p, ReasonCap)
 		}
-	default:
-		m.useRoom(step.Want)
-	}
-	return ok
-}
-
-func (m *manager) useRoom(want *quota.Want) {
-	if p, ok := want.Owner.(*pool); !ok {
-		m.leftovers.gotRoom(want)
+	} else if p, ok := step.Want.Owner.(*pool); !ok {
+		m.leftovers.decide(step.Want.Owner.(*scope.Pod))
 	} else if t := p.nextStart(); t != nil {
 		m.fleet.start(p, t, m.presence.member.ID())
 	}
+	return true
 }

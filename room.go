@@ -5,13 +5,14 @@ import (
 	"math"
 	"time"
 
+	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/backoff"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/quota"
 )
 
-// This file is the caps. Package quota decides; a new kind of cap is one more in newAccount.
+// This file is the caps. Package quota decides; a new kind of cap is one more in newShare.
 
 const (
 	// guessLasts is how long the backend's limit is believed, and guessPatience how long callers
@@ -41,12 +42,6 @@ func newRoom(maxPods int) *room {
 	return r
 }
 
-// newAccount returns an environment's account, and its own cap.
-func (r *room) newAccount() (*quota.Account, *quota.Cap) {
-	environment := r.quota.NewCap(quota.Busy)
-	return r.quota.NewAccount(environment, r.instance, r.backend), environment
-}
-
 // next returns the next step. While the backend cannot be reached, no pod is given up for room
 // that could not be used.
 func (r *room) next(now instant, reachable bool) (quota.Step, bool) {
@@ -59,7 +54,7 @@ func (r *room) next(now instant, reachable bool) (quota.Step, bool) {
 
 func (r *room) deadline() instant {
 	at, _ := r.quota.Deadline()
-	return earliest(at, r.guessUntil)
+	return agenda.Earliest(at, r.guessUntil)
 }
 
 // guessFull takes the backend to be full as it is, until the given time.
@@ -76,69 +71,106 @@ func yield(offer *quota.Offer) *pod {
 		}
 		return nil
 	}
-	return offer.Owner.(*pool).yield()
+	return offer.Owner.(*share).yield()
 }
 
-// askForRoom tells the caps which pods the pool lacks, and which it could spare.
-func (p *pool) askForRoom() {
-	state := p.snapshot()
-	if state.Unserved() > 0 {
-		p.guessWhyRefused(p.templates[state.Source()])
+// A share is one environment's place under the caps: its own cap, what it asks for, and what it offers.
+type share struct {
+	pool      *pool
+	room      *room
+	cap       *quota.Cap
+	account   *quota.Account
+	want      *quota.Want
+	spare     *quota.Offer
+	guesses   backoff.Streak // that the backend is full
+	guessedAt instant
+}
+
+func newShare(p *pool, r *room) *share {
+	s := &share{pool: p, room: r, cap: r.quota.NewCap(quota.Busy)}
+	s.account = r.quota.NewAccount(s.cap, r.instance, r.backend)
+	s.want, s.spare = s.account.NewWant(p), s.account.NewOffer(s)
+	return s
+}
+
+// ask tells the caps which pods the pool lacks, and which it could spare.
+func (s *share) ask() {
+	p, state := s.pool, s.pool.snapshot()
+	if state.Unserved() > 0 && s.guess(p.templates.of(state.Source())) {
 		state = p.snapshot()
 	}
 	side, class, lack := state.Start(p.refillTarget(state.Target))
 	request := quota.Request{Class: class, Pods: lack}
 	if class <= quota.Trial {
-		open := p.trials.Len() + state.Stocks[side].Starting - state.Claims[quota.Spread]
-		request.Doubts = max(open+1-p.trust.Allowance(p.now), 1)
-		if p.templates[side].failing(p.now) {
+		request.Doubts = max(state.Stocks[side].Starting-state.Claims[quota.Spread]+1-p.trialsAllowed(), 1)
+		if p.templates.of(side).failing(p.now) {
 			request.Class, request.Doubts = quota.Trial, max(request.Doubts, troubledDoubts)
 		}
-		if p.now >= p.guessedAt+guessLasts || !p.room.backend.CanYield(request.Class) {
-			request.Exempt = p.room.backend
+		if !s.guessing() || !s.room.backend.CanYield(request.Class) {
+			request.Exempt = s.room.backend
 		}
 	}
-	p.want.Set(request)
-	p.offer(&state)
+	s.want.Set(request)
+	s.offer(&state)
 }
 
-// guessWhyRefused has room made for callers whose pods the backend refuses, if there are pods to
-// spare. Guesses that do not pay grow rare.
-func (p *pool) guessWhyRefused(t *template) {
-	if t.health.Refused(p.now) && p.now >= p.guesses.Until && p.room.backend.CanYield(quota.Trial) {
-		p.guesses.Fail(p.now, guessPauses, p.random)
-		p.guessedAt = p.now
-		p.room.guessFull(p.now + guessLasts)
-		t.health.Passed(p.now, health.Creating)
+func (s *share) withdraw() {
+	s.want.Set(quota.Request{})
+	s.spare.Withdraw()
+}
+
+// guess has room made for callers whose pods the backend refuses, if there are pods to spare, and
+// reports whether it did. Guesses that do not pay grow rare.
+func (s *share) guess(t *template) bool {
+	now := s.pool.now
+	if !t.health.Refused(now) || now < s.guesses.Until || !s.room.backend.CanYield(quota.Trial) {
+		return false
+	}
+	s.guesses.Fail(now, guessPauses, s.pool.random)
+	s.guessedAt = now
+	s.room.guessFull(now + guessLasts)
+	t.health.Passed(now, health.Creating)
+	return true
+}
+
+func (s *share) guessing() bool { return s.pool.now < s.guessedAt+guessLasts }
+
+// created notes whether the backend took one of the pool's creates, or refused it.
+func (s *share) created(ok bool) {
+	if ok {
+		s.guesses = backoff.Streak{}
+	} else if s.guessing() {
+		s.room.guessFull(0) // it is fuller than was thought
 	}
 }
 
 // offer tells the caps which of its pods the pool would miss least, and returns it, or nil. It is
 // a generic pod, or else the load of a trial that is beyond the pool's allowance.
-func (p *pool) offer(state *plan.Pool) (spare *pod, unchanged bool) {
+func (s *share) offer(state *plan.Pool) (spare *pod, unchanged bool) {
+	p := s.pool
 	side, serves, kept, ok := state.Spare()
 	tier, rank := quota.Spare, quota.SpareRank(serves)
 	switch {
 	case (!ok || kept || serves < quota.Trial) && p.trials.Len() > max(p.trust.Allowance(p.now), 1):
 		spare, rank = p.trials.Late(), quota.SpareRank(quota.Trial)
 	case !ok:
-		p.spare.Withdraw()
+		s.spare.Withdraw()
 		return nil, false
 	case kept: // it goes after every idle pod, or other traffic would take it before the next try
 		tier, rank = quota.Idle, math.MaxInt64
 		fallthrough
 	default:
-		spare = p.templates[side].leastReady()
+		spare = p.templates.of(side).leastReady()
 	}
-	unchanged = p.spare.Is(tier, rank)
-	p.spare.Set(tier, rank)
+	unchanged = s.spare.Is(tier, rank)
+	s.spare.Set(tier, rank)
 	return spare, unchanged
 }
 
 // yield returns the pod on offer, or nil if the offer was out of date.
-func (p *pool) yield() *pod {
-	state := p.snapshot()
-	if spare, unchanged := p.offer(&state); unchanged {
+func (s *share) yield() *pod {
+	state := s.pool.snapshot()
+	if spare, unchanged := s.offer(&state); unchanged {
 		return spare
 	}
 	return nil

@@ -11,11 +11,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/keepalive"
-	"github.com/poolmgr/poolmgr/internal/plan"
-	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
 
@@ -29,7 +28,7 @@ var (
 type attempt struct {
 	m        *manager
 	pod      *pod
-	line     line
+	line     claim.Line
 	replaces *pod // an outdated pod that drains once this one serves, or nil
 	fn       Function
 	env      *Environment
@@ -43,10 +42,10 @@ type attempt struct {
 }
 
 // specialize starts loading a function into a warm pod.
-func (m *manager) specialize(f *function, p *pod, l line) {
+func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, began: m.now}
 	a.event = Specialization{Function: f.name, Version: f.version, Environment: f.environment, Pod: p.info.Name}
-	if l == forRoll {
+	if l == claim.Roll {
 		if a.replaces = f.outdated.Late(); !f.called { // it was adopted, so its Spec is unknown
 			m.fleet.drain(a.replaces, ReasonOutdated)
 			return
@@ -74,15 +73,21 @@ func (m *manager) specialize(f *function, p *pod, l line) {
 // prepare reads what the attempt needs of the function and its first waiter, and returns a
 // context with that waiter's values.
 func (a *attempt) prepare(f *function) context.Context {
-	a.fn, a.impatience = f.described(), 2*time.Second<<(2*f.health.BadPods())
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	a.fn = Function{
+		Name: f.name, Version: f.version, Environment: f.environment, Spec: f.spec,
+		Concurrency: f.asked.concurrency, MaxPods: f.asked.maxPods, IdleTimeout: f.asked.idleTimeout, Mode: f.asked.mode,
+	}
+	a.impatience = 2 * time.Second << (2 * f.health.BadPods())
 	values := context.Background()
-	if first := f.waiters.First(); first != nil {
+	if first := f.waiters.first(); first != nil {
 		values = context.WithoutCancel(first.ctx)
 		if deadline, ok := first.ctx.Deadline(); ok {
 			a.impatience = min(a.impatience, max(time.Until(deadline)/3, 100*time.Millisecond))
 		}
-		if a.event.ColdStart = a.line != forRoll; a.event.ColdStart {
-			a.began, a.late = max(f.claim.since, first.since), f.claim.round != a.m.round
+		if a.event.ColdStart = a.line != claim.Roll; a.event.ColdStart {
+			a.began, a.late = max(f.claim.Since, first.since), f.claim.Round != a.m.round
 			a.event.Wait = a.m.now - a.began
 		}
 	}
@@ -136,9 +141,9 @@ func (a *attempt) load(ctx context.Context) error {
 func (a *attempt) hasAlternative() bool {
 	a.m.lock()
 	defer a.m.mu.Unlock()
-	current, previous := a.pod.pool.templates[plan.Current], a.pod.pool.templates[plan.Previous]
+	current, previous := a.pod.pool.templates.current, a.pod.pool.templates.previous
 	return previous != nil && !current.health.Reached(health.Loading) ||
-		current.warm.Len() > 0 && (!a.event.ColdStart || a.pod.function.waiters.Len() > 0)
+		current.warm.Len() > 0 && (!a.event.ColdStart || a.pod.function.waiters.len() > 0)
 }
 
 // callSpecializer shields the Manager from a Specializer that panics, returns an error that
@@ -183,23 +188,24 @@ func (a *attempt) finish(err error) {
 	switch err := a.event.Err; {
 	case err == nil:
 		m.report.log(slog.LevelDebug, "specialized", "function", f.name, "version", f.version, "environment", f.environment, "pod", p.info.Name, "took", a.event.Total)
-		f.loaded(p, a.replaces, &a.event)
+		m.fleet.endLoad(p, "")
+		if f.loaded(p, a) {
+			m.fleet.drain(a.replaces, ReasonOutdated)
+		}
+		return
 	case !a.event.Canceled:
 		m.report.warn("specialization failed", f.environment, "function", f.name, "version", f.version, "pod", p.info.Name, "error", err)
 		told := f.loadFailed(p, a.blame, err)
 		switch {
 		case a.blame == health.GonePod:
-			pool.failed(p, health.Staying, fmt.Errorf("pod %s: %w", p.info.Name, err))
+			pool.templates.failed(p, health.Staying, fmt.Errorf("pod %s: %w", p.info.Name, err))
 		case a.blame == health.DeafPod && p.dead() && !p.template.health.Reached(health.Loading):
-			pool.failed(p, health.Staying, fmt.Errorf("pod %s failed: %s", p.info.Name, p.status.Reason))
+			pool.templates.failed(p, health.Staying, fmt.Errorf("pod %s failed: %s", p.info.Name, p.status.Reason))
 		case a.blame == health.DeafPod, a.blame == health.BadPod:
-			pool.doubt(p, err, told)
+			pool.templates.doubt(p, err, told)
 		}
 	}
 	m.fleet.endLoad(p, reason)
-	if old := a.replaces; reason == "" && old != nil && old.use.outdated.Queued() {
-		m.fleet.drain(old, ReasonOutdated)
-	}
 }
 
 // diagnose sets the attempt's error and whose fault it is, from what the Specializer, the backend
@@ -237,24 +243,26 @@ func (a *attempt) diagnose(err error) Reason {
 	return p.reason
 }
 
-// loaded notes a pod that is about to serve, in place of another or of none. The event is nil if
-// another instance loaded it.
-func (f *function) loaded(p, replaces *pod, event *Specialization) {
+// loaded notes a pod that has begun to serve, and reports whether the one that its attempt replaces
+// must now drain. The attempt is nil if another instance loaded it.
+func (f *function) loaded(p *pod, a *attempt) (replaced bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	now := f.pool.now
-	f.warmedUp, p.use.lastUsed, p.use.batch = true, now, f.health.Loaded(now)
-	if replaces != nil && replaces.life.State() == podlife.Serving {
-		p.use.lastUsed = replaces.use.lastUsed
-	}
+	f.warmedUp, p.use.batch = true, f.health.Loaded(f.pool.now)
 	if f.history == nil && f.pool.cfg.KeepAlive != nil {
 		f.history = new(keepalive.History)
 	}
-	if event != nil {
-		if f.traffic.Loaded(now, event.Total-event.Wait); event.ColdStart {
-			f.coldStarts++
-		}
+	if a == nil {
+		return false
 	}
+	if f.outlook.Loaded(f.pool.now, a.event.Total-a.event.Wait); a.event.ColdStart {
+		f.coldStarts++
+	}
+	if old := a.replaces; old != nil && old.Slot().InService() && !old.Slot().Spent() {
+		f.serving.Replace(old, p)
+		return true
+	}
+	return false
 }
 
 // loadFailed backs the function off, and reports whether its callers are to be told.
@@ -266,7 +274,7 @@ func (f *function) loadFailed(p *pod, blame health.Blame, err error) (told bool)
 		kind = ErrLoadFailed
 	}
 	f.health.LoadFailed(f.pool.now, blame, fmt.Errorf("%w: pod %s: %w", kind, p.info.Name, err), f.pool.random)
-	f.task.markDirty()
+	f.task.MarkDirty()
 	return f.health.Allowance(f.pool.now, false).Refusal != nil
 }
 
@@ -279,7 +287,7 @@ func (f *function) lost(p *pod, cause error) {
 	if cause != nil {
 		cause = fmt.Errorf("%w: pod %s was lost %v after it loaded: %w", ErrLoadFailed, p.info.Name, (now - loadedAt).Round(time.Millisecond), cause)
 	}
-	if !p.use.spent && p.adoptedFrom == "" {
+	if !p.Slot().Spent() && p.adoptedFrom == "" {
 		f.health.Lost(now, loadedAt, p.use.batch, cause, f.pool.random)
 	}
 }

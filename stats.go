@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
@@ -117,7 +116,7 @@ func (m *manager) Stats() Stats {
 
 func (p *pool) stats() EnvironmentStats {
 	stats := EnvironmentStats{
-		Name: p.env.Name, Pods: podCounts(&p.counts), TargetWarm: p.target(), LastError: errorText(p.templates[plan.Current].cause(p.now)),
+		Name: p.env.Name, Pods: podCounts(&p.counts), TargetWarm: p.target(), LastError: errorText(p.templates.current.cause(p.now)),
 		Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyPoolWaits,
 	}
 	if !p.removed {
@@ -131,7 +130,7 @@ func (f *function) stats(now instant) FunctionStats {
 	defer f.mu.Unlock()
 	return FunctionStats{
 		Name: f.name, Version: f.version, Environment: f.environment, Mode: f.limits.mode,
-		Pods: podCounts(&f.counts), Adopted: f.adopted, MinPods: f.floor, Leases: f.leases, Waiters: f.waiters.Len(),
+		Pods: podCounts(&f.counts), Adopted: f.adopted, MinPods: f.floor, Leases: f.serving.Counts().Leases, Waiters: f.waiters.len(),
 		ColdStarts: f.coldStarts, LastError: errorText(f.health.Err(now)),
 	}
 }

@@ -102,6 +102,6 @@ func (s *presence) sawAll(struct{}) {
 	watch, _ := m.leftovers.view.Watch()
 	m.fleet.sawAll(watch)
 	for _, p := range m.pools {
-		p.backendRecovered()
+		p.templates.backendRecovered()
 	}
 }

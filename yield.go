@@ -6,9 +6,9 @@ import (
 	"github.com/poolmgr/poolmgr/internal/quota"
 )
 
-// This file is how a function gives up a serving pod: because it is idle, to make room under a
-// cap, or to be swapped for one of a new template. The pod leaves service under the same lock as
-// the decision, so no warm request can slip in between.
+// This file is how a function gives up a serving pod: because it is idle or one too many, to make
+// room under a cap, or to be swapped for one of a new template. The pod leaves service under the
+// same lock as the decision, so no warm request can slip in between.
 
 const (
 	// holdInterval is how often a pod that is held back for a cold function checks that one still waits.
@@ -21,63 +21,83 @@ const (
 func (f *function) tend(p *pod) (reason Reason) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	u, now := &p.use, f.pool.now
-	if outdated := p.fingerprint != f.pool.fingerprint() && f.limits.mode != Stateful && !u.spent; outdated != u.outdated.Queued() {
-		u.outdated.Remove()
-		if u.swapping = false; outdated {
-			f.outdated.Append(&u.outdated)
+	u, slot, now := &p.use, p.Slot(), f.pool.now
+	if outdated := p.fingerprint() != f.pool.fingerprint() && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
+		if u.place.Remove(); outdated {
+			f.outdated.Append(&u.place)
 		}
-		f.task.markDirty()
+		u.swapping = false
+		f.task.MarkDirty()
 	}
-	switch {
-	case u.swapping && u.leases == 0 && now >= p.busyUntil():
-		reason, f.prewarmAt = ReasonOutdated, now
-		f.pool.swapped()
-	case f.idle(p):
+	switch busy := slot.Leases() > 0; {
+	case u.swapping && !busy && now >= p.busyUntil():
+		reason = ReasonOutdated
+		f.outlook.Expect(now)
+		f.pool.templates.current.health.Swapped()
+	case idle(p):
 		reason = ReasonIdle
-	case u.heldUntil == 0:
-	case u.leases > 0 && now < u.heldUntil:
-		f.holdBack(p, u.heldUntil)
-	case u.leases > 0 && !u.swapping && f.pool.account.Starves():
+	case slot.HeldUntil() == 0:
+	case busy && now < slot.HeldUntil():
+		f.holdBack(p, slot.HeldUntil())
+	case busy && !u.swapping && f.pool.share.account.Starves():
 		f.holdBack(p, now+holdInterval)
 	default:
 		f.holdBack(p, 0)
 	}
 	if reason != "" {
-		u.inService = false
+		f.serving.Remove(p)
 	} else {
 		f.offer(p)
 	}
-	f.refresh(p)
 	return reason
+}
+
+// surplus returns a pod that the function is better off without, or nil.
+func (f *function) surplus() (*pod, Reason) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	pods := f.serving.Counts()
+	if pods.Pods > f.limits.maxPods {
+		return f.serving.Young(), ReasonSurplus
+	}
+	// An unready pod must not keep the last place from a sound one.
+	if pods.Unready > 0 && pods.Open == 0 && f.waiters.forNewPod() > 0 && f.limits.mode != Stateful &&
+		pods.Pods == f.limits.maxPods && f.counted == pods.Pods {
+		for p := range f.serving.All() {
+			if !p.Slot().Ready() && p.Slot().Leases() == 0 {
+				return p, ReasonLost
+			}
+		}
+	}
+	return nil, ""
 }
 
 // offer tells the caps what it would cost to give the pod up. A warm request does not keep that up
 // to date: it can only make the pod dearer, which yield finds out. It needs the lock.
 func (f *function) offer(p *pod) (unchanged bool) {
-	u, now := &p.use, f.pool.now
-	tier, rank := quota.Idle, int64(u.lastUsed)
+	slot, pods, now := p.Slot(), f.serving.Counts().Pods, f.pool.now
+	tier, rank := quota.Idle, int64(slot.LastUsed())
 	switch {
 	case f.limits.mode == Stateful:
 		p.seat.Withdraw()
 		return false
 	case now < p.busyUntil():
 		p.seat.Withdraw()
-		p.task.markDirtyAt(p.busyUntil())
+		p.task.MarkDirtyAt(p.busyUntil())
 		return false
-	case u.leases > 0:
-		u.watched = true
-		if f.limits.concurrency < 2 || f.serving.Len() < 2 || u.heldUntil != 0 {
+	case slot.Leases() > 0:
+		p.use.watched = true
+		if f.limits.concurrency < 2 || pods < 2 || slot.HeldUntil() != 0 {
 			p.seat.Withdraw()
 			return false
 		}
 		unchanged = p.seat.Tier() == quota.Busy
 		p.seat.Set(quota.Busy, int64(now)) // to the back
 		return unchanged
-	case f.serving.Len() <= f.floor:
+	case pods <= f.floor:
 		tier = quota.Floor
-	case f.waiters.Len() > 0:
-		tier, u.watched = quota.Awaited, true
+	case f.waiters.len() > 0:
+		tier, p.use.watched = quota.Awaited, true
 	}
 	unchanged = p.seat.Is(tier, rank)
 	p.seat.Set(tier, rank)
@@ -89,41 +109,32 @@ func (f *function) offer(p *pod) (unchanged bool) {
 func (f *function) yield(p *pod) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	switch u := &p.use; {
+	switch pods := f.serving.Counts(); {
 	case !f.offer(p):
-	case u.leases == 0:
-		u.inService = false
-	case f.heldBack < f.serving.Len()/2:
+	case p.Slot().Leases() == 0:
+		f.serving.Remove(p)
+	case pods.Held < pods.Pods/2:
 		f.holdBack(p, f.pool.now+holdInterval)
 		p.seat.Withdraw()
 	}
-	f.refresh(p)
-	return !p.use.inService
+	return !p.Slot().InService()
 }
 
 // beginSwap has an outdated pod go as soon as it is idle, to make room for its own replacement.
 func (f *function) beginSwap() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	p := f.outdated.Late()
-	if p.use.swapping = f.pool.now >= p.busyUntil(); p.use.swapping { // a looked-up pod cannot be seen to fall idle
-		f.holdBack(p, f.pool.now+max(2*f.traffic.LeaseTime(), leastSwapWait))
-		f.refresh(p)
-		p.task.markDirty()
+	if p := f.outdated.Late(); f.pool.now >= p.busyUntil() { // a looked-up pod cannot be seen to fall idle
+		p.use.swapping = true
+		f.holdBack(p, f.pool.now+max(2*f.outlook.LeaseTime(), leastSwapWait))
+		p.task.MarkDirty()
 	}
 }
 
 // holdBack keeps new leases off a pod until the given time, or with none ends that. It needs the lock.
 func (f *function) holdBack(p *pod, until instant) {
-	u := &p.use
-	switch {
-	case u.heldUntil == 0 && until != 0:
-		f.heldBack++
-		f.task.markDirty()
-	case u.heldUntil != 0 && until == 0:
-		f.heldBack--
-		f.task.markDirty()
-	}
-	u.heldUntil, u.watched, u.swapping = until, u.watched || until != 0, u.swapping && until != 0
-	p.task.markDirtyAt(until)
+	f.serving.Hold(p, until)
+	p.use.watched, p.use.swapping = p.use.watched || until != 0, p.use.swapping && until != 0
+	p.task.MarkDirtyAt(until)
+	f.task.MarkDirty()
 }

@@ -1,5 +1,5 @@
-// Package plan decides how many warm pods a pool needs, when a function should spread over more
-// pods, and which pods to start, take and give up while a template changes. It acts on nothing.
+// Package plan decides how many warm pods a pool needs, and which to start, take and give up while
+// its template changes. It acts on nothing.
 package plan
 
 import "time"
@@ -7,8 +7,8 @@ import "time"
 // trimInterval is how long a pool is too large before it gives up half of the excess.
 const trimInterval = 15 * time.Second
 
-// smooth folds a sample into a moving average that is zero only before the first.
-func smooth(average, sample time.Duration) time.Duration {
+// Smooth folds a sample into a moving average that is zero only before the first.
+func Smooth(average, sample time.Duration) time.Duration {
 	if average != 0 {
 		sample = average + (sample-average)/8
 	}
@@ -32,7 +32,7 @@ type Size struct {
 }
 
 // Started notes how long a pod took to become ready.
-func (s *Size) Started(took time.Duration) { s.startTime = smooth(s.startTime, took) }
+func (s *Size) Started(took time.Duration) { s.startTime = Smooth(s.startTime, took) }
 
 // StartTime returns the usual time for that, or zero if it is unknown.
 func (s *Size) StartTime() time.Duration { return s.startTime }

@@ -62,9 +62,9 @@ func (m *Member) NextBeat() int64 {
 }
 
 // Beaten notes how a heartbeat that began at the given time ended, and returns when the next is
-// due. Being told that it is dead is for Expel. With news, a young instance beats early, since it
-// may not live to the usual time.
-func (m *Member) Beaten(now, began time.Duration, err error, news bool) time.Duration {
+// due. Being told that it is dead is for Expel. A young instance beats early, so that its Waits
+// are stored even if it does not live to the usual time.
+func (m *Member) Beaten(now, began time.Duration, err error) time.Duration {
 	interval := m.timeout / 3
 	if err != nil || m.err != nil || m.joined && now >= m.freshUntil {
 		m.trustedSince = now
@@ -74,7 +74,7 @@ func (m *Member) Beaten(now, began time.Duration, err error, news bool) time.Dur
 			m.joined, m.joinedAt = true, began
 		}
 		m.err, m.freshUntil = nil, began+m.timeout
-		if age := began - m.joinedAt; news && age < interval {
+		if age := began - m.joinedAt; age < interval {
 			return m.joinedAt + min(max(2*age, 500*time.Millisecond), interval)
 		}
 		return began + interval

@@ -105,9 +105,10 @@ func (v *View) bury(p *peer, now time.Duration) {
 }
 
 // credit is what the waits of earlier instances count for. An outage may lie between their lives
-// and this one's, so it is one HeartbeatTimeout less than they say.
+// and this one's, so the first few HeartbeatTimeouts count for nothing: only a long run of short
+// lives shortens a wait.
 func (p *peer) credit(before time.Duration) time.Duration {
-	return max(before-p.details.HeartbeatTimeout, 0)
+	return max(before-2*p.details.HeartbeatTimeout, 0)
 }
 
 // expiry returns when an old peer's requests are surely over.

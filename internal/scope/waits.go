@@ -28,7 +28,7 @@ func (v *View) Waits(now time.Duration) map[string]format.Wait {
 		case id == v.member.id:
 		case p.deadAt != 0:
 			waits[id], inherited[id] = format.Wait{0, (p.deadBefore + now - p.deadAt).Milliseconds()}, p.deadBefore
-		case p.beat != 0 && v.synced && p.leaving(now):
+		case p.beat != 0 && v.active(now) && v.member.err == nil && p.leaving(now):
 			waits[id], inherited[id] = format.Wait{p.beat, (before + min(now-since, p.details.HeartbeatTimeout)).Milliseconds()}, before
 		}
 	}
@@ -47,18 +47,14 @@ func (v *View) inheritWaits() {
 	for changed, passes := true, 0; changed && passes < maxChain; passes++ {
 		changed = false
 		for _, teller := range v.peers {
-			age := teller.silentBefore
-			if teller.deadAt != 0 {
-				age = max(age, teller.deadBefore)
-			}
 			for id, wait := range teller.details.Waited {
 				p := v.peers[id]
 				if p == nil || wait[0] != 0 && wait[0] != p.beat {
 					continue
 				}
-				known := &p.silentBefore
+				known, age := &p.silentBefore, teller.silentBefore // silence counts only while somebody watched
 				if wait[0] == 0 {
-					known = &p.deadBefore
+					known, age = &p.deadBefore, max(age, teller.deadBefore)
 				}
 				if waited := min(age+time.Duration(min(max(wait[1], 0), format.Longest.Milliseconds()))*time.Millisecond, format.Longest); waited > *known {
 					*known, changed = waited, true

@@ -1,8 +1,10 @@
-package plan
+package claim
 
 import (
 	"math"
 	"time"
+
+	"github.com/poolmgr/poolmgr/internal/plan"
 )
 
 // Traffic is what has been measured of one function. It says when more pods are worth having.
@@ -17,7 +19,7 @@ type Traffic struct {
 
 // Released notes the end of a lease of the given length.
 func (t *Traffic) Released(now, length time.Duration) {
-	t.leaseTime, t.releasedAt = smooth(t.leaseTime, length), now
+	t.leaseTime, t.releasedAt = plan.Smooth(t.leaseTime, length), now
 }
 
 // Loaded notes a new pod, whose load took so long. The queue so far has had its answer.
@@ -26,8 +28,8 @@ func (t *Traffic) Loaded(now, took time.Duration) { t.loadTime, t.waited, t.at =
 // LeaseTime returns the usual length of a lease, or zero if it is unknown.
 func (t *Traffic) LeaseTime() time.Duration { return t.leaseTime }
 
-// Waiting notes whether anyone waits.
-func (t *Traffic) Waiting(now time.Duration, waiting bool) {
+// waiting notes whether anyone waits.
+func (t *Traffic) waiting(now time.Duration, waiting bool) {
 	if t.since != 0 {
 		t.waited += now - t.at
 	} else {
@@ -41,28 +43,22 @@ func (t *Traffic) Waiting(now time.Duration, waiting bool) {
 	}
 }
 
-// A Queue describes callers who wait because a function's pods are full.
-type Queue struct {
-	Waiters, Pods, Concurrency int
-	StartTime                  time.Duration // until there would be a warm pod
-}
-
-// PodsWorthAdding leaves out the waiters whom the present pods will serve before a new one could.
+// podsWorthAdding leaves out the waiters whom the present pods will serve before a new one could.
 // Once the queue has lasted a whole cold start, it leaves out none. If waiting longer could raise
 // the answer, it also says when to ask again.
-func (t *Traffic) PodsWorthAdding(now time.Duration, q Queue) (n int, again time.Duration) {
-	coldTime, stalled := t.loadTime+q.StartTime, now-max(t.releasedAt, t.since)
+func (t *Traffic) podsWorthAdding(now time.Duration, f Function) (n int, again time.Duration) {
+	coldTime, stalled := t.loadTime+f.StartTime, now-max(t.releasedAt, t.since)
 	leaseTime, turns := max(t.leaseTime, stalled, 1), 1.0
 	if t.leaseTime == 0 {
 		leaseTime = max(leaseTime, coldTime/2)
 	} else {
 		turns = max(turns, float64(coldTime)/float64(leaseTime))
 	}
-	slots := float64(q.Pods) * float64(q.Concurrency)
+	slots := float64(f.Usable) * float64(f.Concurrency)
 	waited := max(t.waited, stalled-coldTime) // new pods do not answer a queue in which no lease ends
-	left := float64(q.Waiters) - slots*float64(max(coldTime-waited, 0))/float64(leaseTime)
-	n = int(math.Ceil(max(left, 0) / turns / float64(q.Concurrency)))
-	if n < (q.Waiters-1)/q.Concurrency+1 {
+	left := float64(f.Waiters) - slots*float64(max(coldTime-waited, 0))/float64(leaseTime)
+	n = int(math.Ceil(max(left, 0) / turns / float64(f.Concurrency)))
+	if n < (f.Waiters-1)/f.Concurrency+1 {
 		again = now + max(coldTime/4, time.Millisecond)
 	}
 	return n, again
