@@ -177,6 +177,34 @@ func TestCallersHearWhyCreatesAreRefusedAndThePoolFillsOnceTheyAreNot(t *testing
 	}
 }
 
+func TestUnderAFullQuotaPodsThatNobodyUsesMakeRoomForAnotherEnvironment(t *testing.T) {
+	e2e.Need(t, "POOLMGR_E2E_KUBECONFIG")
+	t.Parallel()
+	missing := tiny()
+	missing.Pod.Spec.Containers[0].Image = "localhost/missing:1"
+	for name, unused := range map[string]kube.Template{"warm": tiny(), "blocked": missing} {
+		t.Run(name, func(t *testing.T) {
+			ns := parallel(t)
+			setQuota(t, ns, "pods", "3")
+			h := newHost(t, poolmgr.Config{Backend: newBackend(t, ns, false), Environments: []poolmgr.Environment{
+				{Name: "a-unused", Template: unused, Eager: true}, {Name: "tiny", Template: tiny(), MinWarm: -1, MaxWarm: -1},
+			}})
+			e2e.Wait(t, "the quota to fill", func() bool {
+				env := h.Stats().Environments[0]
+				return len(living(ns)) == 3 && (env.Pods.Warm == 3 || env.LastError != "")
+			})
+			// The quota counts a pod until it has stopped, which on a busy node can outlast one caller's wait.
+			began, calls := time.Now(), 0
+			e2e.Wait(t, "a call to be served", func() bool {
+				calls++
+				_, err := h.try(function("f"))
+				return err == nil
+			})
+			t.Logf("call %d was served after %v", calls, time.Since(began).Round(time.Millisecond))
+		})
+	}
+}
+
 const podSecurity = "pod-security.kubernetes.io/enforce"
 
 // restrict returns once the namespace admits only pods of the "restricted" level.
