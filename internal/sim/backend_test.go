@@ -79,6 +79,14 @@ func (in *instance) travel(ctx context.Context, wr write) error {
 	if wr.op == fake.OpCreatePod {
 		there += 10 * time.Millisecond // or pods that are deleted as fast as they are made would stop the clock
 	}
+	if p := in.named[wr.name]; wr.op == fake.OpDeletePod && p != nil && in.under(deletesHang, p.record.Environment) {
+		fault = "hang"
+		in.reached[deleteHung]++
+	}
+	if wr.op == fake.OpUpdatePod && (fault != "" || in.cutOffs > 0) {
+		in.badUpdates++
+		defer func() { in.badUpdates, in.badUpdateAt = in.badUpdates-1, in.now() }()
+	}
 	switch fault {
 	case "slow":
 		there = in.luck.between(100*time.Millisecond, 5*time.Second)
@@ -124,6 +132,10 @@ func (in *instance) CreatePod(ctx context.Context, req backend.CreateRequest) er
 		if in.named[req.Name] != nil {
 			in.violate(1, "%v used the name %s twice", in, req.Name)
 			return nil
+		}
+		if in.overQuota() {
+			in.reached[quotaRefused]++
+			return fmt.Errorf("exceeded quota: %w", backend.ErrRefused)
 		}
 		p := &pod{name: req.Name, record: req.Record, orphan: late, owners: []*member{in.members[req.Record.Owner]}}
 		in.pods, in.named[p.name] = append(in.pods, p), p
@@ -290,6 +302,9 @@ func (in *instance) hearPod(s backend.Status, to backend.Watcher) {
 	if s.Phase == backend.Ready && in.unfit[p].why == unready {
 		delete(in.unfit, p)
 	}
+	if s.Phase >= backend.Failed {
+		in.checkLoss(p)
+	}
 	in.unlocked(func() { to.Pod(s) })
 	switch s.Phase {
 	case backend.Pending, backend.Blocked:
@@ -303,6 +318,7 @@ func (in *instance) hearPod(s backend.Status, to backend.Watcher) {
 
 func (in *instance) hearPodGone(name string, to backend.Watcher) {
 	in.log("%v hears %s gone", in, name)
+	in.checkLoss(in.named[name])
 	in.unlocked(func() { to.PodGone(name) })
 	in.mourn(in.named[name], "it had heard that the pod was gone")
 }

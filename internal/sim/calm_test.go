@@ -39,9 +39,25 @@ func (w *world) calm() {
 		w.after(0, func() { in.close(time.Hour) })
 	}
 	w.awaitTasks()
+	w.cleanUp()
+}
 
+// aftermath tries what needs a scope with no faults and no other instance: fairness, and now and
+// then a crash loop that must clean up after itself.
+func (w *world) aftermath() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.checkFairness()
+	if w.plan.chance(0.08) {
+		w.checkCrashLoop()
+	}
+	w.cleanUp()
+}
+
+// cleanUp has one last instance remove whatever the others have left.
+func (w *world) cleanUp() {
 	if len(w.cluster.Heartbeats()) > 0 || len(w.cluster.Pods()) > 1 {
-		last := w.newInstance()
+		last := w.newInstance(w.plan)
 		last.cfg.Handover, last.cfg.Environments = false, nil
 		last.cfg.HeartbeatTimeout, last.cfg.ReapInterval = time.Minute, time.Minute
 		last.start(time.Second)
@@ -63,7 +79,8 @@ func (in *instance) checkRecovery() {
 	for _, f := range in.functions {
 		in.setFloor(f, 0)
 	}
-	in.setEnvironment(poolmgr.Environment{Name: "broken", Template: noImage, MinWarm: 1})
+	// A pod is kept for a caller who gave up, for up to StartTimeout beyond IdleTimeout.
+	in.setEnvironment(poolmgr.Environment{Name: "broken", Template: noImage, MinWarm: 1, StartTimeout: startTimeout})
 	doomed := &function{Function: poolmgr.Function{Name: "doomed", Environment: "broken"}}
 	in.after(0, func() { _ = in.acquire(doomed, call{patience: time.Minute}) })
 
@@ -89,6 +106,7 @@ func (in *instance) checkRecovery() {
 			in.manager.Evict("g")
 		})
 		in.tell(in.owns)
+		in.forgive(func(t topic) bool { return t.function != nil })
 	}
 }
 

@@ -34,7 +34,7 @@ func (in *instance) checkSpecialize(p *pod, f *function, fn poolmgr.Function) {
 	case !in.owns(p):
 		in.violate(6, "%v specializes %v, which was never its own", in, p)
 	case p.function == nil:
-		p.function = f
+		p.function, p.awaited = f, in.longestWait(f)
 		in.checkMaxPods(p)
 	}
 }
@@ -96,10 +96,7 @@ func (in *instance) checkMaxPods(p *pod) {
 		return
 	}
 	n := in.count(func(q *pod) bool {
-		// A pod that drains only for requests that no lease shows does not hold up its replacement.
-		unseen := q != p && q.told.happened() && (q.lookedUp.happened() || len(q.owners) > 1) &&
-			!slices.ContainsFunc(q.requests, func(r *request) bool { return r.as == in.asOwnerOf(q) })
-		return q.function == p.function && q.sound() && q.record.Owner == p.record.Owner && !unseen
+		return q.function == p.function && q.sound() && q.record.Owner == p.record.Owner
 	})
 	if limit := p.function.loosest(0).maxPods; n > limit {
 		in.violate(4, "%v has %d pods for %v, which allows %d", in, n, p.function, limit)
@@ -151,6 +148,9 @@ func (in *instance) checkUpdate(p *pod, record backend.Record) {
 	if record.Function != "" && !p.loaded || record.Function == "" && p.touched {
 		in.violate(1, "%v adopted %v, which is half specialized", in, p)
 	}
+	if p.rejectedBy != nil {
+		in.violate(2, "%v adopted %v, which %v had discarded or evicted in good time", in, p, p.rejectedBy)
+	}
 	if why := in.unfit[p].why; why == discarded || why == doomed {
 		delete(in.unfit, p) // that never reached the record, and was void once the instance had rejoined
 	}
@@ -158,8 +158,35 @@ func (in *instance) checkUpdate(p *pod, record backend.Record) {
 	p.forfeit = p.forfeit || in.asOwnerOf(p).dead.happened()
 	in.checkCaps(p)
 	if p.function != nil {
+		in.hasLoaded[p.function] = true
 		in.checkMaxPods(p)
 	}
+}
+
+const (
+	// timeToRecord is how long an instance has to record that the host has rejected a pod.
+	timeToRecord = 2 * time.Second
+	// longestRetry is how long a Manager may pause before it repeats a write that failed.
+	longestRetry = 4 * time.Second
+)
+
+// reject notes that the host is about to discard or evict a pod. If the instance then runs for
+// timeToRecord with no update going wrong, nobody may adopt the pod, whatever becomes of its delete.
+func (in *instance) reject(p *pod) {
+	owner, began := in.members[p.record.Owner], in.now()
+	if owner.instance != in || !p.sound() {
+		return
+	}
+	in.after(timeToRecord, func() {
+		hindered := in.badUpdates+in.cutOffs > 0 || in.thawedAt >= began || in.badUpdateAt != 0 && in.badUpdateAt+longestRetry >= began
+		if in.running() && !hindered && !owner.dead.happened() {
+			p.rejectedBy = in
+			// Few crashes come at the right time, so this also asks what one would do now.
+			if p.sound() && p.record.State == backend.StateServing && p.function.Concurrency == 0 {
+				in.violate(2, "%v discarded or evicted %v %v ago, and its record would still let it be adopted", in, p, timeToRecord)
+			}
+		}
+	})
 }
 
 // checkDelete checks a delete that is about to take effect.

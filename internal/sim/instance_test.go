@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
 
@@ -31,10 +32,17 @@ type instance struct {
 	cutOffs                  int  // how many outages cover it now
 	blackHole                bool // in an outage its calls hang rather than fail
 	triedToBeat              moment
+	badUpdates               int           // updates of pods that are going wrong now
+	badUpdateAt              time.Duration // when the latest of them ended, or an outage did
 
 	unfit   map[*pod]unfit  // what it must not hand out
 	lost    map[*pod]moment // what it was told has failed or gone
 	touches map[*function]string
+
+	callers   map[*function][]*caller         // oldest first
+	loads     map[*function][]context.Context // the calls of the Specializer that are running
+	hasLoaded map[*function]bool              // it has loaded or adopted a pod for the function
+	tallies   map[topic][]time.Duration       // when each thing happened in the last minute
 }
 
 type unfit struct {
@@ -100,16 +108,17 @@ func (in *instance) ban(p *pod, guarantee int, why string) {
 	}
 }
 
-func (w *world) newInstance() *instance {
-	d := w.plan
+func (w *world) newInstance(d dice) *instance {
 	in := &instance{
 		world: w, name: fmt.Sprint("#", len(w.instances)+1),
 		envs: map[string]poolmgr.Environment{}, widest: map[string]int{},
 		podFeed: w.cluster.Connect(), beatFeed: w.cluster.Connect(),
 		unfit: map[*pod]unfit{}, lost: map[*pod]moment{}, touches: map[*function]string{},
+		callers: map[*function][]*caller{}, loads: map[*function][]context.Context{},
+		hasLoaded: map[*function]bool{}, tallies: map[topic][]time.Duration{},
 	}
 	in.cfg = poolmgr.Config{
-		Backend: in, Specializer: in, Scope: scope, OnEvent: in.onEvent,
+		Backend: in, Specializer: in, Scope: scope, OnEvent: in.onEvent, Logger: slog.New(logCounter{in}),
 		IdleTimeout:        oneOf(d, 2*time.Second, 10*time.Second, longestIdle),
 		ReapInterval:       oneOf(d, time.Second, 5*time.Second),
 		MaxFunctionTimeout: oneOf(d, shortestDrain, longestDrain, longestDrain),
@@ -120,10 +129,13 @@ func (w *world) newInstance() *instance {
 		KeepAlive:          oneOf[poolmgr.KeepAlive](d, nil, nil, nil, poolmgr.Adaptive{}),
 	}
 	for _, name := range environments {
-		env := in.define(w.newEnvironment(name, oneOf(d, "v1", "v1", "v1", "v1", "v2")))
+		env := in.define(newEnvironment(d, name, oneOf(d, "v1", "v1", "v1", "v1", "v2")))
 		in.cfg.Environments = append(in.cfg.Environments, env)
 	}
 	w.instances = append(w.instances, in)
+	if left := w.outageEnded - w.now(); left > 0 {
+		in.cutOff(left, false)
+	}
 	return in
 }
 
@@ -133,16 +145,17 @@ const (
 	longestDrain   = 20 * time.Second
 	longestIdle    = 30 * time.Second
 	longestSilence = 15 * time.Second
+	startTimeout   = 15 * time.Second
 )
 
 var environments = []string{"a", "b"}
 
-func (w *world) newEnvironment(name, template string) poolmgr.Environment {
+func newEnvironment(d dice, name, template string) poolmgr.Environment {
 	return poolmgr.Environment{
 		Name: name, Template: template,
-		MinWarm: oneOf(w.plan, -1, 1, 2), MaxWarm: oneOf(w.plan, 0, 2, 3), Eager: w.plan.chance(0.3),
-		MaxPods:      oneOf(w.plan, 0, 0, 0, 1, 3, 5),
-		StartTimeout: 15 * time.Second, SpecializeTimeout: 3 * time.Second,
+		MinWarm: oneOf(d, -1, 1, 2), MaxWarm: oneOf(d, 0, 2, 3), Eager: d.chance(0.3),
+		MaxPods:      oneOf(d, 0, 0, 0, 1, 3, 5),
+		StartTimeout: startTimeout, SpecializeTimeout: 3 * time.Second,
 	}
 }
 
@@ -202,6 +215,7 @@ func (in *instance) close(patience time.Duration) {
 func (in *instance) crash() {
 	in.log("%v crashes", in)
 	in.crashed = true
+	in.reached[rejectedLeft] += in.count(func(p *pod) bool { return p.rejectedBy == in && p.sound() })
 	if !in.closing {
 		in.close(time.Hour)
 	}
@@ -225,7 +239,7 @@ func (in *instance) freeze(d time.Duration) {
 
 func (in *instance) cutOff(d time.Duration, blackHole bool) {
 	set := func(delta int) {
-		in.cutOffs += delta
+		in.cutOffs, in.badUpdateAt = in.cutOffs+delta, in.now()
 		in.podFeed.SetOutage(in.cutOffs > 0)
 		in.beatFeed.SetOutage(in.cutOffs > 0)
 	}
@@ -237,6 +251,9 @@ func (in *instance) cutOff(d time.Duration, blackHole bool) {
 func (in *instance) onEvent(event poolmgr.Event) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	if e, ok := event.(poolmgr.Specialization); ok && !in.crashed {
+		in.checkWait(e)
+	}
 	e, ok := event.(poolmgr.PodRemoved)
 	if !ok || in.crashed {
 		return

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,9 +21,24 @@ const (
 	deaf    = "deaf" // its pods turn ready and never listen
 )
 
+// typedNil is the fault of a Specializer that returns a nil *loadError, whose methods would panic.
+const typedNil = "returns a typed nil"
+
+type loadError struct{ cause error }
+
+func (e *loadError) Error() string { return e.cause.Error() }
+func (e *loadError) Unwrap() error { return e.cause }
+
 // startPod runs inside CreatePod, which has the lock.
 func (w *world) startPod(req backend.CreateRequest) fake.Start {
 	p, start := w.named[req.Name], fake.Start{Delay: oneOf(w.luck, 0, w.luck.between(10*time.Millisecond, 2*time.Second))}
+	start.Delay = cmp.Or(w.startTime, start.Delay)
+	if w.under(newPodsDie, req.Record.Environment) {
+		start.Delay += longestReprieve
+		w.strike(p, 0, p.generic)
+	} else if w.under(warmPodsDie, req.Record.Environment) {
+		w.strike(p, start.Delay, p.generic)
+	}
 	fault := req.Template
 	if w.rough && w.luck.chance(w.badPods) {
 		fault = oneOf(w.luck, exits, deaf, "full", "stalls", "listens late")
@@ -102,12 +118,14 @@ func (in *instance) Specialize(ctx context.Context, info backend.Pod, fn poolmgr
 	}
 
 	p.touched = true
+	defer in.beginLoad(ctx, f)()
 	fault := f.fault
 	if in.rough && in.luck.chance(in.badLoads) {
-		fault = oneOf(in.luck, "resets", "resets", "is broken", "panics", "hangs", "ignores its context")
+		fault = oneOf(in.luck, "resets", "resets", "is broken", "panics", "hangs", "ignores its context", typedNil)
 	}
 	in.log("%v loads %v into %v %s", in, f, p, fault)
 	took := oneOf(in.luck, 0, in.luck.between(time.Millisecond, time.Second))
+	took = cmp.Or(in.startTime/10, took)
 	switch fault {
 	case "hangs":
 		took = time.Hour
@@ -117,6 +135,9 @@ func (in *instance) Specialize(ctx context.Context, info backend.Pod, fn poolmgr
 		ctx, took = context.Background(), 5*time.Second
 	}
 	finished := in.pause(ctx, took)
+	if fault != "" && fault == f.fault && p.sound() && (finished || errors.Is(ctx.Err(), context.DeadlineExceeded)) {
+		in.checkFailedLoad(f)
+	}
 	switch {
 	case !finished:
 		return ctx.Err()
@@ -126,8 +147,17 @@ func (in *instance) Specialize(ctx context.Context, info backend.Pod, fn poolmgr
 		return errors.New("syntax error")
 	case fault == "panics":
 		panic("a bug in the Specializer")
+	case fault == typedNil:
+		in.reached[typedNilGiven]++
+		return (*loadError)(nil)
 	}
 	p.loaded = true
+	if fault == "" {
+		in.noteLoaded(f)
+	}
+	if in.under(podsDieYoung, f.String()) {
+		in.strike(p, 0, func() bool { return true })
+	}
 	in.awake()
 	return nil
 }

@@ -44,11 +44,14 @@ func (in *instance) ask(f *function, c call, do func(context.Context, poolmgr.Fu
 	}
 	var err error
 	in.log("%v asks for %v", in, f)
+	me := in.joinQueue(f, c)
 	in.unlocked(func() { err = do(passed, fn) })
+	me.left = in.moment()
 	if in.crashed {
 		return start, errCrashed
 	}
 	in.checkPrompt(ctx, "a request", 0)
+	in.checkOrder(f, me, err == nil)
 	in.checkWarm(warm, start, err)
 	if err != nil {
 		in.log("%v is refused: %.200v", in, err)
@@ -84,6 +87,9 @@ func (in *instance) acquire(f *function, c call) error {
 	in.log("%v ends a lease on %v (discard: %t)", in, p, c.discards)
 	if c.discards {
 		in.first(&p.told)
+		if r.as == in.asOwnerOf(p) {
+			in.reject(p)
+		}
 		in.unlocked(lease.Discard)
 		if r.as == in.asOwnerOf(p) { // or the lease is from before the instance rejoined
 			in.ban(p, 3, discarded)
@@ -98,7 +104,7 @@ func (in *instance) acquire(f *function, c call) error {
 }
 
 // lookup behaves as a host that caches addresses.
-func (in *instance) lookup(f *function, c call) {
+func (in *instance) lookup(f *function, c call) error {
 	address, start, fn, good := in.touches[f], in.moment(), f.Function, false
 	in.unlocked(func() { good = in.manager.Touch(fn, address) })
 	if !good {
@@ -108,22 +114,23 @@ func (in *instance) lookup(f *function, c call) {
 			return err
 		})
 		if err != nil {
-			return
+			return err
 		}
 	}
 	if in.crashed {
-		return
+		return errCrashed
 	}
 	in.touches[f] = address
 	p := in.podAt(address, f)
 	if p == nil {
 		in.violate(1, "%v gave %s for %v, where none of its pods has loaded that", in, address, f)
-		return
+		return nil
 	}
 	in.log("%v looks up %v for %v (touch: %t)", in, p, f, good)
 	in.checkUse(p, f, address, start)
 	p.lookedUp, p.lookupBy = in.moment(), in
 	in.reached[addressGiven]++
+	return nil
 }
 
 // podAt returns the pod that the instance must have meant by an address, which several may have had.

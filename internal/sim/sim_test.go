@@ -66,6 +66,7 @@ func simulate(t *testing.T, seed uint64) (w *world) {
 			w.create(seed)
 			w.storm()
 			w.calm()
+			w.aftermath()
 		})
 	})
 	return w

@@ -21,6 +21,7 @@ func (w *world) create(seed uint64) {
 	w.began, w.cluster, w.rough = time.Now().Add(-time.Second), fake.New(), true
 	w.plan, w.luck = dice{rand.New(rand.NewPCG(seed, 1))}, dice{rand.New(rand.NewPCG(seed, 2))}
 	w.named, w.members, w.reached = map[string]*pod{}, map[string]*member{}, map[string]int{}
+	w.spells = map[spell]int{}
 	d := w.plan
 	w.badCalls, w.badPods, w.badLoads = oneOf(d, 0, 0.02, 0.1, 0.3), oneOf(d, 0, 0.05, 0.2), oneOf(d, 0, 0.05, 0.3)
 	_ = w.cluster.CreatePod(context.Background(), bystander) // the end checks that it is there
@@ -28,7 +29,7 @@ func (w *world) create(seed uint64) {
 	w.cluster.ReuseAddresses(d.chance(0.7))
 	for i := range 2 + d.IntN(6) {
 		// Some differ only in version, and some only in environment.
-		f := &function{fault: oneOf(d, "is broken", "hangs", "panics")}
+		f := &function{fault: oneOf(d, "is broken", "hangs", "panics", typedNil)}
 		f.Name, f.Version, f.Environment = []string{"f", "g"}[i/4], []string{"1", "2"}[i%2], environments[i/2%2]
 		f.Mode = oneOf(d, poolmgr.Shared, poolmgr.Shared, poolmgr.Shared, poolmgr.SingleUse, poolmgr.Stateful)
 		f.IdleTimeout, f.Spec = oneOf(d, 0, 0, 0, 4*time.Second), f
@@ -87,6 +88,11 @@ func (w *world) storm() {
 			urn = append(urn, slices.Repeat([]step{s}, s.weight)...)
 		}
 	}
+	for _, take := range troubles {
+		if w.plan.chance(0.3) {
+			urn = append(urn, step{1, take})
+		}
+	}
 	for range 1 + w.plan.IntN(mostInstances) {
 		w.startOne(nil, nil)
 	}
@@ -125,19 +131,28 @@ func (w *world) sendRequests(in *instance, f *function) {
 func (w *world) sendLookups(in *instance, _ *function) {
 	for _, f := range w.functions {
 		if c := w.newCall(w.plan); w.plan.chance(0.7) && f.Concurrency == 0 {
-			in.soon(func() { in.lookup(f, c) })
+			in.soon(func() { _ = in.lookup(f, c) })
 		}
 	}
 }
 
 func (w *world) evict(in *instance, f *function) {
-	versions := oneOf(w.plan, nil, []string{f.Version})
-	w.log("%v evicts %s %v", in, f.Name, versions)
+	in.evict(f, oneOf(w.plan, nil, []string{f.Version}))
+}
+
+func (in *instance) evict(f *function, versions []string) {
+	in.log("%v evicts %s %v", in, f.Name, versions)
 	matches := func(p *pod) bool {
 		return p.function != nil && p.function.Name == f.Name && (versions == nil || p.function.Version == f.Version)
 	}
-	w.unlocked(func() { in.manager.Evict(f.Name, versions...) })
-	w.tell(matches)
+	for _, p := range in.pods {
+		if matches(p) {
+			in.reject(p)
+		}
+	}
+	in.unlocked(func() { in.manager.Evict(f.Name, versions...) })
+	in.tell(matches)
+	in.forgive(func(t topic) bool { return t.function != nil && t.function.Name == f.Name })
 }
 
 func (w *world) setFloor(in *instance, f *function) {
@@ -163,10 +178,13 @@ func (w *world) changeLimits(_ *instance, f *function) {
 }
 
 func (w *world) changeEnvironment(in *instance, f *function) {
-	in.setEnvironment(w.newEnvironment(f.Environment, oneOf(w.plan, "v1", "v1", "v1", "v2", "v2", "v3", noImage, exits, deaf)))
+	in.setEnvironment(newEnvironment(w.plan, f.Environment, oneOf(w.plan, "v1", "v1", "v1", "v2", "v2", "v3", noImage, exits, deaf)))
 }
 
 func (in *instance) setEnvironment(env poolmgr.Environment) {
+	if env.Template != in.envs[env.Name].Template {
+		in.forgiveEnvironment(env.Name)
+	}
 	in.log("%v sets %v", in, in.define(env))
 	in.tell(func(p *pod) bool { return p.record.Environment == env.Name && p.record.Fingerprint != env.Template })
 	var err error
@@ -180,6 +198,7 @@ func (w *world) removeEnvironment(in *instance, f *function) {
 	w.log("%v removes %s", in, f.Environment)
 	w.unlocked(func() { _ = in.manager.RemoveEnvironment(f.Environment) }) // it may be gone already
 	w.tell(func(p *pod) bool { return p.record.Environment == f.Environment })
+	in.forgiveEnvironment(f.Environment)
 	w.after(w.plan.between(time.Millisecond, 10*time.Second), func() {
 		if in.running() {
 			in.setEnvironment(in.envs[f.Environment])
@@ -266,10 +285,7 @@ func (w *world) startOne(*instance, *function) {
 	if len(w.those(func(in *instance) bool { return !in.closing && !in.closed })) >= mostInstances {
 		return
 	}
-	in, patience := w.newInstance(), oneOf(w.plan, 10*time.Second, 10*time.Second, w.plan.between(time.Millisecond, time.Second))
-	if left := w.outageEnded - w.now(); left > 0 {
-		in.cutOff(left, false)
-	}
+	in, patience := w.newInstance(w.plan), oneOf(w.plan, 10*time.Second, 10*time.Second, w.plan.between(time.Millisecond, time.Second))
 	w.after(0, func() { in.start(patience) })
 }
 

@@ -26,10 +26,14 @@ type world struct {
 	luck    dice // for all others
 	cluster *fake.Backend
 
-	rough        bool    // faults are on
-	badCalls     float64 // the share of backend calls that go wrong
-	badPods      float64 // of pods that start badly
-	badLoads     float64 // of specializations that fail
+	rough        bool          // faults are on
+	badCalls     float64       // the share of backend calls that go wrong
+	badPods      float64       // of pods that start badly
+	badLoads     float64       // of specializations that fail
+	spells       map[spell]int // how many of each are on
+	quota        int           // the most pods that the backend allows the scope during such a spell
+	startTime    time.Duration // if set, every pod takes this long to start, and a tenth of it to load
+	madeUp       int           // how many names have been made up
 	outageEnded  time.Duration
 	outageBegan  time.Duration
 	functions    []*function
@@ -54,22 +58,26 @@ type pod struct {
 	dying         bool // it has crashed or is terminating
 	stuck         bool // it is blocked or unready until something frees it
 	orphan        bool // its create landed after the call had returned
+	struck        bool // a spell killed it while it was generic, or just after it had loaded
 	forfeit       bool // it was used or adopted by an instance that was cut off and taken for dead
 
 	function  *function // set once a Specializer has been called
 	listensAt time.Duration
 	touched   bool // a Specializer is running, or has done more than find it not listening
 	loaded    bool
+	awaited   time.Duration // how long its function's callers had waited when it was claimed
 
-	requests  []*request // those running now
-	leased    bool
-	lookedUp  moment
-	lookupBy  *instance
-	told      moment    // when the first thing happened that may make it drain
-	idledOnly *instance // who deleted it so soon after a Lookup that only idleness excuses it
+	requests   []*request // those running now
+	leased     bool
+	lookedUp   moment
+	lookupBy   *instance
+	told       moment    // when the first thing happened that may make it drain
+	rejectedBy *instance // who discarded or evicted it, and then had time to record that
+	idledOnly  *instance // who deleted it so soon after a Lookup that only idleness excuses it
 }
 
 func (p *pod) String() string { return p.name }
+func (p *pod) generic() bool  { return p.function == nil }
 func (p *pod) sound() bool    { return !p.gone.happened() && !p.dying }
 
 // A member is the truth about one instance id.
@@ -202,11 +210,15 @@ func (w *world) log(format string, args ...any) {
 	}
 }
 
-// violate keeps the first violation, since the rest tend to follow from it.
-func (w *world) violate(guarantee int, format string, args ...any) {
+// fail keeps the first violation, since the rest tend to follow from it.
+func (w *world) fail(rule, format string, args ...any) {
 	if w.violation == "" {
-		w.violation = fmt.Sprintf("guarantee %d: ", guarantee) + fmt.Sprintf(format, args...)
+		w.violation = rule + ": " + fmt.Sprintf(format, args...)
 	}
+}
+
+func (w *world) violate(guarantee int, format string, args ...any) {
+	w.fail(fmt.Sprint("guarantee ", guarantee), format, args...)
 }
 
 // What a run of many seeds must come across.
@@ -223,11 +235,36 @@ const (
 	capReached     = "creates that filled a cap"
 	servedInOutage = "warm requests during an outage"
 	landedLate     = "writes that landed late"
+
+	untriedAtLimit = "loads that gave an untried function all that it may have"
+	madeUpLoaded   = "loads of a made-up name"
+	typedNilGiven  = "typed nil errors"
+	keptFailing    = "failed loads that were a function's fifth in a minute"
+	keptDying      = "early deaths that were a function's fifth in a minute"
+	keptKilling    = "killed pods that were a pool's fifth in a minute"
+	keptLogging    = "log lines that were a failure's ninth in a minute"
+	deleteHung     = "deletes that hung with their environment's"
+	quotaRefused   = "creates refused by a quota"
+	lifeCutShort   = "short lives in a crash loop"
+	loopCleanedUp  = "lives that a crash loop cleaned up after"
+	lookupHeldUp   = "lookups that waited in vain after an eviction"
+	rejectedLeft   = "rejected pods that outlived their instance"
+	waitReported   = "specializations that reported a wait"
+	servedInOrder  = "callers served while a later one waited"
+	besideHot      = "cold starts beside a hot function"
+	besideFlood    = "cold starts beside a flood of bad names"
+	besideBurst    = "cold starts beside a burst on a bad function"
+	besideBroken   = "cold starts beside a broken environment"
+	besideStuck    = "cold starts beside hanging deletes"
+	contestHeld    = "contests of two environments at a cap"
 )
 
 var milestones = []string{
 	leaseGiven, addressGiven, addressReused, offerAdopted, crashAdopted, leftoverSwept,
 	liveMarkedDead, usedWhileDead, drainRanOut, capReached, servedInOutage, landedLate,
+	untriedAtLimit, madeUpLoaded, typedNilGiven, keptFailing, keptDying, keptKilling, keptLogging,
+	deleteHung, quotaRefused, lifeCutShort, loopCleanedUp, lookupHeldUp, rejectedLeft, waitReported,
+	servedInOrder, besideHot, besideFlood, besideBurst, besideBroken, besideStuck, contestHeld,
 }
 
 type dice struct{ *rand.Rand }
