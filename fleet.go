@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
@@ -12,6 +13,9 @@ import (
 	"github.com/poolmgr/poolmgr/internal/shrink"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
+
+// deletePatience is how long a delete may take before it counts as hanging.
+const deletePatience = time.Second
 
 // fleet is the instance's own pods. It alone changes a pod's state, in move, and its record. This
 // file has what the Manager decides, and observe.go what the backend reports.
@@ -181,6 +185,24 @@ func (fl *fleet) remove(p *pod) {
 	}
 	fl.move(p, podlife.Deleting)
 	fl.writer.Delete(p.writes, backend.Condition{Owner: p.record.Owner})
+}
+
+// watchDeletion limits the harm of a delete that hangs. The pod's record stops saying that it could
+// be adopted. Those who wait for room look to other environments, for one call's time or until
+// another delete succeeds.
+func (fl *fleet) watchDeletion(p *pod) {
+	switch overdueAt := p.life.Since() + deletePatience; {
+	case fl.now < overdueAt:
+		p.task.MarkDirtyAt(overdueAt)
+	case fl.now >= overdueAt+writer.Timeout:
+		p.pool.share.account.SetStalled(false)
+	default:
+		p.seat.Overdue()
+		p.task.MarkDirtyAt(overdueAt + writer.Timeout)
+		if p.record.State == backend.StateServing {
+			fl.write(p, backend.StateDraining)
+		}
+	}
 }
 
 // keepRecord keeps a serving pod's record current. A successor may adopt the pod only once that

@@ -90,7 +90,7 @@ func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
 		return fn, pool.templates.current.warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
 	}
 	fn = Function{Name: r.Function, Version: r.Version, Environment: r.Environment, Concurrency: d.Concurrency, MaxPods: d.MaxPods, IdleTimeout: d.IdleTimeout}
-	if p.Stateful() {
+	if p.Stateful() && fn.MaxPods > 1 {
 		fn.MaxPods = 0 // the stored one includes the environment's default
 	}
 	if fn.Mode.UnmarshalText([]byte(d.Mode)) != nil || fn.validate() != nil {

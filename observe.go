@@ -146,7 +146,9 @@ func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver b
 	case result.Op == writer.Create:
 		fl.created(p, err, watch)
 	case result.Op == writer.Delete:
-		fl.forget(p)
+		if fl.forget(p); err == nil && p.reason == ReasonCap && p.watch != 0 {
+			p.pool.share.room.deleted(p.info.Name)
+		}
 		return p.doubtful && p.watch != 0 && errors.Is(err, backend.ErrNotFound)
 	case result.Record.State == backend.StateOffered && err == nil:
 		fl.move(p, podlife.Offered)

@@ -3,7 +3,6 @@ package poolmgr
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/agenda"
@@ -13,9 +12,6 @@ import (
 	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
-
-// deletePatience is how long a caller counts on the room of a pod that is being deleted.
-const deletePatience = time.Second
 
 // A pod is one of the instance's own. The fleet owns it, but for the parts that name another owner.
 type pod struct {
@@ -75,20 +71,6 @@ func (p *pod) fitToOffer() bool {
 }
 
 func (p *pod) stateful() bool { return p.function != nil && p.function.limits.mode == Stateful }
-
-// watchDeletion keeps a delete that hangs from holding up those who wait for room. For one call's
-// time, or until another delete succeeds, they look to other environments.
-func (p *pod) watchDeletion(now instant) {
-	switch overdueAt := p.life.Since() + deletePatience; {
-	case now < overdueAt:
-		p.task.MarkDirtyAt(overdueAt)
-	case now >= overdueAt+writer.Timeout:
-		p.pool.share.account.SetStalled(false)
-	default:
-		p.seat.Overdue()
-		p.task.MarkDirtyAt(overdueAt + writer.Timeout)
-	}
-}
 
 func (p *pod) removal() PodRemoved {
 	return PodRemoved{Function: p.record.Function, Version: p.record.Version, Environment: p.record.Environment, Pod: p.info.Name, Reason: p.reason}

@@ -276,7 +276,7 @@ func (p *pool) hopeless(outage error) ([]*function, error) {
 	if !t.failing(p.now) || state.Unserved() <= 0 || aboutToTry {
 		return nil, nil
 	}
-	if at := max(t.lastsAt(), p.share.guessedAt+guessPatience); p.now < at {
+	if at := max(t.lastsAt(), p.share.hopefulUntil()); p.now < at {
 		p.task.MarkDirtyAt(at)
 		return nil, nil
 	}

@@ -54,7 +54,7 @@ func (m *manager) reconcilePod(p *pod) {
 	case podlife.Draining:
 		m.fleet.finishDraining(p)
 	case podlife.Deleting:
-		p.watchDeletion(m.now)
+		m.fleet.watchDeletion(p)
 	}
 }
 

@@ -15,9 +15,9 @@ import (
 // This file is the caps. Package quota decides; a new kind of cap is one more in newShare.
 
 const (
-	// guessLasts is how long the backend's limit is believed, and guessPatience how long callers
-	// are kept waiting for it to pay.
-	guessLasts, guessPatience = 10 * time.Second, 5 * time.Second
+	// A guess that the backend is full lasts, and callers wait for it to pay, from when the pods
+	// that made room have stopped. Those get stopPatience to do so.
+	guessLasts, guessPatience, stopPatience = 10 * time.Second, 5 * time.Second, 2 * time.Minute
 	// troubledDoubts is what a template whose pods do not start counts for, as a trial.
 	troubledDoubts = 2
 )
@@ -31,8 +31,9 @@ type room struct {
 	// backend is a guess. A backend that refuses a create may be full, as under a namespace's
 	// quota, so for a while the pods that exist count as a cap. It may also just dislike the
 	// template, so this cap takes only spare pods, and does not hold up other pools' callers.
-	backend    *quota.Cap
-	guessUntil instant
+	backend               *quota.Cap
+	guessBegan, guessFrom instant         // zero unless there is a guess
+	stopping              map[string]bool // pods deleted for it, which a quota counts until they have stopped
 }
 
 func newRoom(maxPods int) *room {
@@ -45,8 +46,8 @@ func newRoom(maxPods int) *room {
 // next returns the next step. While the backend cannot be reached, no pod is given up for room
 // that could not be used.
 func (r *room) next(now instant, reachable bool) (quota.Step, bool) {
-	if r.guessUntil != 0 && now >= r.guessUntil {
-		r.guessUntil = 0
+	if at := r.guessEnds(guessLasts); at != 0 && now >= at {
+		r.guessBegan, r.guessFrom, r.stopping = 0, 0, nil
 		r.backend.SetLimit(quota.NoLimit)
 	}
 	return r.quota.Next(now, reachable)
@@ -54,13 +55,41 @@ func (r *room) next(now instant, reachable bool) (quota.Step, bool) {
 
 func (r *room) deadline() instant {
 	at, _ := r.quota.Deadline()
-	return agenda.Earliest(at, r.guessUntil)
+	return agenda.Earliest(at, r.guessEnds(guessLasts))
 }
 
-// guessFull takes the backend to be full as it is, until the given time.
-func (r *room) guessFull(until instant) {
-	r.guessUntil = max(r.guessUntil, until)
+// guessFull takes the backend to be full as it is.
+func (r *room) guessFull(now instant) {
+	if r.guessFrom = now; r.guessBegan == 0 {
+		r.guessBegan, r.stopping = now, map[string]bool{}
+	}
 	r.backend.SetLimit(r.backend.Used())
+}
+
+// guessEnds returns when the guess will have had so long, or none if there is none.
+func (r *room) guessEnds(after time.Duration) instant {
+	switch {
+	case r.guessBegan == 0:
+		return 0
+	case len(r.stopping) > 0:
+		return r.guessFrom + stopPatience
+	}
+	return r.guessFrom + after
+}
+
+// deleted notes a pod that was given up for room, and has not been seen to go.
+func (r *room) deleted(name string) {
+	if r.guessBegan != 0 {
+		r.stopping[name] = true
+	}
+}
+
+// stopped notes that a pod has gone.
+func (r *room) stopped(name string, now instant) {
+	if r.stopping[name] {
+		delete(r.stopping, name)
+		r.guessFrom = now
+	}
 }
 
 // yield returns the pod that an offer stands for, or corrects the offer and returns nil.
@@ -128,19 +157,27 @@ func (s *share) guess(t *template) bool {
 	}
 	s.guesses.Fail(now, guessPauses, s.pool.random)
 	s.guessedAt = now
-	s.room.guessFull(now + guessLasts)
+	s.room.guessFull(now)
 	t.health.Passed(now, health.Creating)
 	return true
 }
 
-func (s *share) guessing() bool { return s.pool.now < s.guessedAt+guessLasts }
+func (s *share) guessing() bool { return s.room.guessBegan != 0 && s.guessedAt >= s.room.guessBegan }
+
+// hopefulUntil returns how long the pool's callers should wait for its guess to pay, or none.
+func (s *share) hopefulUntil() instant {
+	if !s.guessing() {
+		return 0
+	}
+	return s.room.guessEnds(guessPatience)
+}
 
 // created notes whether the backend took one of the pool's creates, or refused it.
 func (s *share) created(ok bool) {
 	if ok {
 		s.guesses = backoff.Streak{}
-	} else if s.guessing() {
-		s.room.guessFull(0) // it is fuller than was thought
+	} else if s.guessing() && len(s.room.stopping) == 0 {
+		s.room.backend.SetLimit(s.room.backend.Used()) // it is fuller than was thought
 	}
 }
 

@@ -20,7 +20,7 @@ func (s *presence) keepWatching() {
 	m, view := s.m, s.m.leftovers.view
 	watcher := backend.Watcher{
 		Pod:           handler(s, s.sawPod),
-		PodGone:       handler(s, func(name string) { view.PodGone(name); m.fleet.sawPodGo(name) }),
+		PodGone:       handler(s, s.sawPodGo),
 		Heartbeat:     handler(s, s.sawHeartbeat),
 		HeartbeatGone: handler(s, s.sawHeartbeatGo),
 		Synced:        func() { handler(s, s.sawAll)(struct{}{}) },
@@ -79,6 +79,12 @@ func (s *presence) sawPod(status backend.Status) {
 	if watch, _ := view.Watch(); !fleet.sawPod(status, watch) && view.SawPod(status) {
 		fleet.claimAddress(status.Pod.Address, nil)
 	}
+}
+
+func (s *presence) sawPodGo(name string) {
+	s.m.leftovers.view.PodGone(name)
+	s.m.fleet.sawPodGo(name)
+	s.m.room.stopped(name, s.m.now)
 }
 
 func (s *presence) sawHeartbeat(h backend.Heartbeat) {

@@ -193,14 +193,7 @@ func TestUnderAFullQuotaPodsThatNobodyUsesMakeRoomForAnotherEnvironment(t *testi
 				env := h.Stats().Environments[0]
 				return len(living(ns)) == 3 && (env.Pods.Warm == 3 || env.LastError != "")
 			})
-			// The quota counts a pod until it has stopped, which on a busy node can outlast one caller's wait.
-			began, calls := time.Now(), 0
-			e2e.Wait(t, "a call to be served", func() bool {
-				calls++
-				_, err := h.try(function("f"))
-				return err == nil
-			})
-			t.Logf("call %d was served after %v", calls, time.Since(began).Round(time.Millisecond))
+			h.call("f")
 		})
 	}
 }

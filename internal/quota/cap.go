@@ -93,7 +93,7 @@ func (c *Cap) cheapest(w *Want, now time.Duration) (offer *Offer, tooSoon bool) 
 	for tier := range min(reach[w.class].tier, c.deepest) + 1 {
 		switch rank, ok := c.offers[tier].FirstRank(); {
 		case !ok, tier == Spare && rank > SpareRank(reach[w.class].spare):
-		case tier == Idle && w.class == Trial && now-time.Duration(rank) < trialIdleTime(w.doubts+w.promised),
+		case tier == Idle && now-time.Duration(rank) < w.idleTime(),
 			tier == Busy && now < c.busyAt:
 			return nil, true
 		default:

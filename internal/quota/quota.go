@@ -9,6 +9,7 @@
 package quota
 
 import (
+	"math"
 	"time"
 
 	"github.com/poolmgr/poolmgr/internal/ranked"
@@ -56,16 +57,23 @@ var reach = [Refill]struct {
 	Session: {Floor, Spread},
 	Cold:    {Busy, Spread},
 	Spread:  {Idle, Trial},
-	Trial:   {Idle, Adopt}, // and see trialIdleTime
+	Trial:   {Idle, Adopt},
 	Adopt:   {Spare, Ahead},
 	Ahead:   {Spare, Useless},
 	Roll:    {Spare, Refill},
 }
 
-// trialIdleTime is how long a pod must have been idle to yield to a Trial: 2 s, and four times
-// as long for each further doubt. So trials take what is stale, and leave what is in use.
-func trialIdleTime(doubts int) time.Duration {
-	return 2 * time.Second << (2 * min(max(doubts-1, 0), 14))
+// idleTime is how long a pod must have been idle to yield to the want. A function's first pod may
+// be any. One more, or a Trial's, must leave what is in use: that is 2 s, and four times as long
+// for each further doubt.
+func (w *Want) idleTime() time.Duration {
+	switch w.class {
+	case Spread:
+		return 2 * time.Second
+	case Trial:
+		return 2 * time.Second << (2 * min(max(w.doubts+w.promised-1, 0), 14))
+	}
+	return math.MinInt64
 }
 
 // pace is how often a cap takes a Busy offer, and looks again at one that was too young.
