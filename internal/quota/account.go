@@ -104,8 +104,9 @@ func (o *Offer) Withdraw() {
 // A Seat is one pod's place in an account, and the offer of that pod. It must not be copied.
 type Seat struct {
 	Offer
-	left bool
-	heir *Want // who counts on its room
+	left         bool
+	heir         *Want              // who counts on its room
+	promisedItem ranked.Item[*Seat] // its place among the heir's
 }
 
 // Admit gives a pod a seat, whether or not there is room.
@@ -142,9 +143,16 @@ func (s *Seat) Free() {
 
 func (s *Seat) promise(w *Want) {
 	s.Withdraw()
-	s.heir = w
-	w.promised++
+	s.heir, s.promisedItem.Value = w, s
+	w.promised.Append(&s.promisedItem)
 	w.queue(s.account.quota.nextTurn())
+}
+
+// passOn offers the seat's room again, since its heir needs it no more.
+func (s *Seat) passOn() {
+	s.heir = nil
+	s.promisedItem.Remove()
+	s.Set(leaving, s.account.quota.nextTurn())
 }
 
 // end puts the heir at the front of its class, since it has waited for this.
@@ -152,7 +160,7 @@ func (s *Seat) end() {
 	s.Withdraw()
 	if w := s.heir; w != nil {
 		s.heir = nil
-		w.promised--
+		s.promisedItem.Remove()
 		w.queue(-s.account.quota.nextTurn())
 	}
 }

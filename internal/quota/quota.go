@@ -71,7 +71,7 @@ func (w *Want) idleTime() time.Duration {
 	case Spread:
 		return 2 * time.Second
 	case Trial:
-		return 2 * time.Second << (2 * min(max(w.doubts+w.promised-1, 0), 14))
+		return 2 * time.Second << (2 * min(max(w.doubts+w.promised.Len()-1, 0), 14))
 	}
 	return math.MinInt64
 }

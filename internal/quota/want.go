@@ -12,7 +12,7 @@ type Want struct {
 	pods     int
 	doubts   int
 	exempt   *Cap
-	promised int // seats that are leaving for its sake
+	promised ranked.Heap[*Seat] // seats that are leaving for its sake
 	turn     int64
 }
 
@@ -56,10 +56,10 @@ func (w *Want) HasRoom() bool { return w.blocker() == nil }
 // Hopeless reports whether a want of the class would find no room, none on its way, and no Spare offer.
 func (w *Want) Hopeless(class Class) bool {
 	c := w.blocker()
-	return c != nil && w.promised == 0 && !c.CanYield(class)
+	return c != nil && w.promised.Len() == 0 && !c.CanYield(class)
 }
 
-func (w *Want) covered() bool { return w.promised >= w.pods }
+func (w *Want) covered() bool { return w.promised.Len() >= w.pods }
 
 // blocker returns the narrowest cap that holds the want up, or nil.
 func (w *Want) blocker() *Cap {
@@ -77,6 +77,9 @@ const turnBits = 56
 // queue puts the want where it waits. In a line, those that have room on its way stand last.
 func (w *Want) queue(turn int64) {
 	w.turn = turn
+	for w.promised.Len() > max(w.pods, 0) {
+		w.promised.Late().passOn()
+	}
 	switch c := w.blocker(); {
 	case w.pods == 0:
 		w.item.Remove()
