@@ -73,6 +73,9 @@ func (c *Cap) match(now time.Duration) Step {
 					c.busyAt = now + pace
 				}
 				if offer != nil {
+					if w != c.lines[class].First() {
+						w.queue(-c.quota.nextTurn()) // or a trial that could not take the pod would be promised it
+					}
 					return Step{w, offer}
 				}
 				lookAgain = lookAgain || tooSoon
