@@ -92,7 +92,9 @@ func (p *peer) leaving(now time.Duration) bool {
 
 // release lets the callers that wait for the peer to leave look again.
 func (v *View) release(p *peer) {
-	v.sessions = slices.AppendSeq(v.sessions, maps.Keys(p.awaited))
+	v.sessions = append(v.sessions, slices.SortedFunc(maps.Keys(p.awaited), func(a, b Session) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
+	})...)
 	p.awaited = nil
 }
 

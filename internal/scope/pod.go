@@ -1,6 +1,7 @@
 package scope
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -90,6 +91,12 @@ func (v *View) PodGone(name string) {
 	v.lookAt(p)
 }
 
+// byName puts pods from a map in an order, so that the same events lead to the same steps.
+func byName(pods []*Pod) []*Pod {
+	slices.SortFunc(pods, func(a, b *Pod) int { return cmp.Compare(a.Status.Pod.Name, b.Status.Pod.Name) })
+	return pods
+}
+
 // lookAt makes the pod a step. For what room there is, state comes first, then a loaded function.
 func (v *View) lookAt(p *Pod) {
 	v.parked.Remove(p.Status.Record.Environment, p)
@@ -107,21 +114,21 @@ func (v *View) lookAt(p *Pod) {
 }
 
 func (v *View) lookAtAll(owner *peer) {
-	for p := range owner.pods.Values() {
+	for _, p := range byName(slices.Collect(owner.pods.Values())) {
 		v.lookAt(p)
 	}
 }
 
 // Reconsider makes steps of an environment's parked pods.
 func (v *View) Reconsider(environment string) {
-	for _, p := range v.parked.Get(environment) {
+	for _, p := range byName(v.parked.Get(environment)) {
 		v.lookAt(p)
 	}
 }
 
 // Evict keeps the pods that others have for a function's versions, or for all of them, from being adopted.
 func (v *View) Evict(name string, versions []string) {
-	for _, p := range v.byFunction.Get(name) {
+	for _, p := range byName(v.byFunction.Get(name)) {
 		if len(versions) == 0 || slices.Contains(versions, p.Status.Record.Version) {
 			p.evicted = true
 			v.lookAt(p)
@@ -184,7 +191,7 @@ func (v *View) Written(p *Pod, basis backend.Record, err error) {
 // is closing or may have crashed, so callers should wait for a handover rather than get a blank
 // pod. A step then names the session when that changes.
 func (v *View) Elsewhere(s Session, now time.Duration) (found *Pod, wait bool) {
-	for _, p := range v.byFunction.Get(s.Name) {
+	for _, p := range byName(v.byFunction.Get(s.Name)) {
 		owner, state := p.owner, p.Status.Record.State
 		if !p.Stateful() || p.session() != s || !p.sound() || owner.id == v.member.id {
 			continue

@@ -1,6 +1,7 @@
 package scope
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -84,15 +85,15 @@ func (v *View) Rewatch() { v.watch, v.synced = v.watch+1, false }
 // Synced forgets what went while no watch was running.
 func (v *View) Synced(now time.Duration) {
 	v.synced, v.member.trustedSince = true, now
-	for _, p := range slices.Collect(v.pods.Values()) {
+	for _, p := range byName(slices.Collect(v.pods.Values())) {
 		if p.watch < v.watch {
 			v.PodGone(p.Status.Pod.Name)
 		}
 	}
-	for _, p := range v.peers {
+	for _, id := range slices.Sorted(maps.Keys(v.peers)) {
 		// This instance's own may be newer than the listing. Its next renewal will tell.
-		if p.watch < v.watch && p.id != v.member.id {
-			v.HeartbeatGone(p.id)
+		if v.peers[id].watch < v.watch && id != v.member.id {
+			v.HeartbeatGone(id)
 		}
 	}
 	if v.firstSynced == 0 {

@@ -44,12 +44,14 @@ func (v *View) Waits(now time.Duration) map[string]format.Wait {
 // inheritWaits reads the first listing. To what a heartbeat says, it adds how long that heartbeat
 // is itself known to have stood unchanged.
 func (v *View) inheritWaits() {
+	tellers := slices.Sorted(maps.Keys(v.peers)) // a chain that is cut short ends at the same place each time
 	for changed, passes := true, 0; changed && passes < maxChain; passes++ {
 		changed = false
-		for _, teller := range v.peers {
+		for _, name := range tellers {
+			teller := v.peers[name]
 			for id, wait := range teller.details.Waited {
 				p := v.peers[id]
-				if p == nil || wait[0] != 0 && wait[0] != p.beat {
+				if p == nil || p == teller || wait[0] != 0 && wait[0] != p.beat {
 					continue
 				}
 				known, age := &p.silentBefore, teller.silentBefore // silence counts only while somebody watched
