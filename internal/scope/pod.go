@@ -169,6 +169,9 @@ func (v *View) Verdict(p *Pod, now time.Duration) (verdict Verdict) {
 
 // Park leaves a pod that could be adopted as it is. Awaited says that it only lacks room.
 func (v *View) Park(p *Pod, awaited bool) {
+	if p.awaited && !awaited && p.Stateful() {
+		v.sessions = append(v.sessions, p.session())
+	}
 	p.awaited = awaited
 	v.parked.Add(p.Status.Record.Environment, p)
 }
