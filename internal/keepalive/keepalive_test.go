@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+
+	"github.com/poolmgr/poolmgr/internal/seeded"
 )
 
 // learned returns a history that has seen the gaps, oldest first.
@@ -90,38 +92,42 @@ func TestAdaptiveFollowsAChangeOfRhythm(t *testing.T) {
 // Random calls have no rhythm to find: a pod pays throughout if the mean gap is well under the
 // cost of a cold start, and never if it is well over.
 func TestAdaptiveKeepsAPodForRandomCallsOnlyIfItPays(t *testing.T) {
-	warmShare := func(mean time.Duration) float64 {
-		random, h, warm := rand.New(rand.NewPCG(1, 2)), learned(), 0
-		for range 1000 {
-			gap := time.Duration(random.ExpFloat64() * float64(mean))
-			if h.Plan(0).wantsPod(gap) {
-				warm++
+	seeded.Run(t, 3, func(t *testing.T, random *rand.Rand) {
+		warmShare := func(mean time.Duration) float64 {
+			h, warm := learned(), 0
+			for range 1000 {
+				gap := time.Duration(random.ExpFloat64() * float64(mean))
+				if h.Plan(0).wantsPod(gap) {
+					warm++
+				}
+				h.Observe(gap)
 			}
-			h.Observe(gap)
+			return float64(warm) / 1000
 		}
-		return float64(warm) / 1000
-	}
-	if got := warmShare(8 * time.Minute); got < 0.95 {
-		t.Errorf("a mean gap of 8 minutes: %.2f of calls are warm, want nearly all", got)
-	}
-	if got := warmShare(8 * time.Hour); got > 0.1 {
-		t.Errorf("a mean gap of 8 hours: %.2f of calls are warm, want few", got)
-	}
+		if got := warmShare(8 * time.Minute); got < 0.95 {
+			t.Errorf("a mean gap of 8 minutes: %.2f of calls are warm, want nearly all", got)
+		}
+		if got := warmShare(8 * time.Hour); got > 0.1 {
+			t.Errorf("a mean gap of 8 hours: %.2f of calls are warm, want few", got)
+		}
+	})
 }
 
 func TestAdaptivePlansAreOrderedAndBoundedForAnyHistory(t *testing.T) {
-	random, h := rand.New(rand.NewPCG(3, 4)), learned(0, math.MaxInt64, math.MaxInt64)
-	for range 2000 {
-		p := h.Plan(0)
-		prewarms := p.WarmAt != 0 || p.Until != 0
-		if p.Keep < 0 || max(p.Keep, p.Until) > 26*time.Hour || prewarms && (p.WarmAt <= p.Keep || p.Until <= p.WarmAt) {
-			t.Fatalf("got %+v from %+v", p, h)
+	seeded.Run(t, 3, func(t *testing.T, random *rand.Rand) {
+		h := learned(0, math.MaxInt64, math.MaxInt64)
+		for range 700 {
+			p := h.Plan(0)
+			prewarms := p.WarmAt != 0 || p.Until != 0
+			if p.Keep < 0 || max(p.Keep, p.Until) > 26*time.Hour || prewarms && (p.WarmAt <= p.Keep || p.Until <= p.WarmAt) {
+				t.Fatalf("got %+v from %+v", p, h)
+			}
+			gap := time.Duration(math.Exp(random.Float64()*13) * float64(time.Second))
+			for range 1 + random.IntN(3) {
+				h.Observe(gap)
+			}
 		}
-		gap := time.Duration(math.Exp(random.Float64()*13) * float64(time.Second))
-		for range 1 + random.IntN(3) {
-			h.Observe(gap)
-		}
-	}
+	})
 }
 
 func BenchmarkAdaptivePlan(b *testing.B) {
