@@ -102,3 +102,18 @@ func TestLoweringACapGivesUpWarmPods(t *testing.T) {
 		w.wantPods("f", 1)
 	})
 }
+
+func TestAHotFunctionSpreadsOntoIdlePodsAndLeavesThoseInUse(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsTake(time.Second)
+		m := w.start(poolmgr.Config{MaxPods: 4}, poolless("env"))
+		m.call(fn("stale"))
+		used := map[string]string{"a": m.call(fn("a")), "b": m.call(fn("b"))}
+		stop := m.keepCalling(500*time.Millisecond, fn("a"), fn("b"))
+		defer m.load(limited("hot", 1, 0), 10, 300*time.Millisecond)()
+		pass(time.Minute)
+		w.wantNoErrors(stop())
+		w.wantPods("hot", 2)
+		between(w, "functions in use that lost their pods", w.countGone(used), 0, 0)
+	})
+}

@@ -106,9 +106,11 @@ func (p *Pool) Start(refill int) (side Side, why quota.Class, lack int) {
 			return side, class, n
 		}
 	}
-	// A roll may take spare pods only to begin, and to replace the pool's own.
-	if side == Previous && now.Size() == 0 && now.Allowance > 0 && p.Target+p.Claims[quota.Roll]+p.Claimed(quota.Ahead) > 0 ||
-		side == Current && lack > 0 && (now.Size() == 0 && p.Claims[quota.Roll] > 0 || p.Stocks[Previous].Size() > 0 && now.Starting == 0) {
+	// A roll may take spare pods only to try the template, to begin, and to replace the pool's own.
+	probes := side == Previous && now.Size() == 0 && now.Allowance > 0 && p.Target+p.Claims[quota.Roll]+p.Claimed(quota.Ahead) > 0
+	begins := now.Size() == 0 && p.Claims[quota.Roll] > 0
+	replaces := p.Stocks[Previous].Size() > 0 && now.Starting == 0
+	if probes || side == Current && lack > 0 && (begins || replaces) {
 		return Current, quota.Roll, 1
 	}
 	return side, quota.Refill, max(lack, 0)

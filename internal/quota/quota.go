@@ -49,7 +49,8 @@ const (
 func SpareRank(serves Class) int64 { return -int64(serves) }
 
 // reach says what each class may take: offers up to a tier, and in the Spare tier only pods that
-// would have served the given class or a later one. Refill takes free room alone.
+// would have served the given class or a later one. Mostly that is the next after its own. A Session
+// leaves a cold start's pod, a floor takes nothing that works, and Refill takes free room alone.
 var reach = [Refill]struct {
 	tier  Tier
 	spare Class
@@ -79,7 +80,8 @@ func (w *Want) idleTime() time.Duration {
 // pace is how often a cap takes a Busy offer, and looks again at one that was too young.
 const pace = 250 * time.Millisecond
 
-// A Quota is one instance's caps. Its zero value is ready.
+// A Quota is one instance's caps. Its zero value is ready. A cap is in at most one of its three
+// lists, and in none while it rests.
 type Quota struct {
 	turns   int64
 	ready   ranked.Heap[*Want] // wants that seem to have room, by class and turn

@@ -163,6 +163,8 @@ func (w *world) mayTake(want *modelWant, c *modelCap, p *modelPod) bool {
 			needed *= 4
 		}
 		return w.now-time.Duration(p.rank) >= needed
+	case p.tier == Idle && want.Class == Spread:
+		return w.now-time.Duration(p.rank) >= 2*time.Second
 	case p.tier == Idle:
 		return among(Session, Cold, Spread)
 	case p.tier == Busy:
@@ -250,7 +252,7 @@ func (w *world) checkRest(mayYield bool) {
 		case !slices.ContainsFunc(blockers, func(c *modelCap) bool {
 			// What time alone has brought within reach may wait for the deadline.
 			return !slices.ContainsFunc(w.reachable(want, c), func(p *modelPod) bool {
-				return !timed || p.leaving || p.tier != Busy && (p.tier != Idle || want.Class != Trial)
+				return !timed || p.leaving || p.tier != Busy && (p.tier != Idle || want.Class != Trial && want.Class != Spread)
 			})
 		}):
 			w.t.Fatalf("%+v could take an offer under each of its %d full caps, and was left waiting", want.Request, len(blockers))

@@ -13,7 +13,7 @@ type Want struct {
 	doubts   int
 	exempt   *Cap
 	promised ranked.Heap[*Seat] // seats that are leaving for its sake
-	turn     int64
+	turn     int64              // lower goes first; a negative one is ahead of all that came in order
 }
 
 // A Request is what a Want asks for.

@@ -120,7 +120,7 @@ func (p *peer) expiry() time.Duration {
 
 // silence returns since when this instance has had no sign of the peer, and what others waited before.
 func (v *View) silence(p *peer) (since, before time.Duration) {
-	if v.member.trustedSince == v.firstSynced {
+	if untroubled := v.member.trustedSince == v.firstSynced; untroubled {
 		before = p.silentBefore
 	}
 	return max(p.heardAt, v.member.trustedSince), before

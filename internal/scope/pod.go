@@ -152,7 +152,10 @@ func (v *View) Verdict(p *Pod, now time.Duration) (verdict Verdict) {
 	record := p.Status.Record
 	offered, generic := record.State == backend.StateOffered, record.Function == ""
 	switch {
-	case p.Gone() || p.writing || record == p.stale || !v.active(now):
+	case !v.active(now):
+		v.lookAt(p) // again, when it is
+		return verdict
+	case p.Gone() || p.writing || record == p.stale:
 		return verdict
 	case p.owner.id == v.member.id: // a create that landed after it was given up on, or old news
 		return Verdict{Delete: !offered}

@@ -51,7 +51,7 @@ func (v *View) inheritWaits() {
 			teller := v.peers[name]
 			for id, wait := range teller.details.Waited {
 				p := v.peers[id]
-				if p == nil || p == teller || wait[0] != 0 && wait[0] != p.beat {
+				if p == nil || p == teller || wait[0] != p.beat && (wait[0] != 0 || p.deadAt == 0) {
 					continue
 				}
 				known, age := &p.silentBefore, teller.silentBefore // silence counts only while somebody watched

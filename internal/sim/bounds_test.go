@@ -154,9 +154,9 @@ func (c logCounter) Handle(_ context.Context, r slog.Record) error {
 func (w *world) checkCrashLoop() {
 	const (
 		silence = 3 * time.Second
-		// Two timeouts to take a life for dead, and one more and a drain to delete its pods. A life
+		// Three timeouts to take a life for dead, and two more and a drain to delete its pods. A life
 		// hands on only what it had waited at its last heartbeat, which may be half.
-		cleanUpBy = 2*(3*silence+shortestDrain) + 2*silence
+		cleanUpBy = 2*(5*silence+shortestDrain) + 2*silence
 	)
 	life, handover := w.plan.between(silence/2, silence*9/10), w.plan.chance(0.5)
 	f := w.makeUp("a", "", w.plan.IntN(2), 0)

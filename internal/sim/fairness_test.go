@@ -93,7 +93,7 @@ type neighbour struct {
 
 var neighbours = []neighbour{
 	{besideHot, func(in *instance, room int, d time.Duration) {
-		// Its MaxPods keeps it to that room. A function that works may take any pod that is idle.
+		// Its MaxPods keeps it to that room. Once it has filled the cap, a cold start takes any pod that is idle.
 		in.overload(in.makeUp("noisy", "", 1+in.plan.IntN(2), room), room, d, func() {})
 	}},
 	{besideFlood, func(in *instance, _ int, d time.Duration) {

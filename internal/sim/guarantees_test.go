@@ -236,7 +236,10 @@ func (p *pod) drainTime(by *instance) time.Duration {
 func (in *instance) checkSuspicion(h backend.Heartbeat) {
 	peer := in.members[h.Instance].instance
 	sawOutage := in.outageEnded > 0 && in.frozen == nil && in.thawedAt < in.outageBegan && !in.crashed
-	if since := in.now() - in.outageEnded; sawOutage && h.Beat != 0 && since > 0 && since < peer.cfg.HeartbeatTimeout {
+	// A later instance cannot know of the outage, and may go on from what others waited before it.
+	silentBefore := in.outageBegan - in.members[h.Instance].beatAt
+	excused := in.startedAt >= in.outageBegan && silentBefore >= peer.cfg.HeartbeatTimeout
+	if since := in.now() - in.outageEnded; sawOutage && !excused && h.Beat != 0 && since > 0 && since < peer.cfg.HeartbeatTimeout {
 		in.violate(6, "%v takes %v for dead only %v after an outage", in, peer, since)
 	}
 }

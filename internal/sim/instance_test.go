@@ -28,7 +28,7 @@ type instance struct {
 
 	closing, closed, crashed bool
 	frozen                   chan struct{} // closed at the thaw
-	thawedAt                 time.Duration
+	startedAt, thawedAt      time.Duration
 	cutOffs                  int  // how many outages cover it now
 	blackHole                bool // in an outage its calls hang rather than fail
 	triedToBeat              moment
@@ -176,6 +176,7 @@ func orNone(limit int) int {
 
 func (in *instance) start(patience time.Duration) {
 	c := in.cfg
+	in.startedAt = in.now()
 	in.log("%v starts: idle %v, drain %v, heartbeat %v, cap %d, handover %t, keep-alive %v, %v",
 		in, c.IdleTimeout, c.MaxFunctionTimeout, c.HeartbeatTimeout, c.MaxPods, c.Handover, c.KeepAlive, c.Environments)
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
