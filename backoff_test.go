@@ -65,6 +65,21 @@ func TestAFunctionWhosePodsDieYoungBacksOffTellsItsCallersAndRecovers(t *testing
 	}
 }
 
+func TestANewTemplateEndsAFunctionsBackOff(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.breakLoads(loadFails)
+		m := w.start(poolmgr.Config{Logger: unlogged}, poolmgr.Environment{Template: oldImage})
+		for range 300 {
+			pass(time.Second)
+			m.fails(fn("bad"), errInjected)
+		}
+		w.onLoad(nil)
+		m.fails(fn("bad"), errInjected) // it is in a pause
+		must(w, m.SetEnvironment(poolmgr.Environment{Name: "env", Template: newImage}))
+		must(w, m.callWithin(w.Context(), 5*time.Second, fn("bad")))
+	})
+}
+
 func TestAFloorWhosePodsDieYoungBacksOffAndRecovers(t *testing.T) {
 	for way, loss := range podLosses {
 		for _, floor := range []int{1, 5} {

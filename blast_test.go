@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -151,6 +152,47 @@ func TestAtAFullCapAFloodOfNamesThatNeverLoadTakesAtMostOnePod(t *testing.T) {
 	})
 }
 
+func TestAfterOneNameFailsToLoadTheNextTakesNoPodInUseForAWhile(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.breakLoads(loadFails)
+		m := w.start(poolmgr.Config{MaxPods: 5, Logger: unlogged}, poolless("env"))
+		healthy := series("env", "healthy", 5)
+		m.callEach(healthy)
+		defer m.keepInUse(healthy)()
+		m.fails(fn("bad-1"), errInjected)
+		pods := m.callEach(healthy) // the one that lost its pod takes the room back
+
+		wantError(w, m.callWithin(w.Context(), 5*time.Second, fn("bad-2")), context.DeadlineExceeded)
+		between(w, "functions in use that lost their pods", w.countGone(pods), 0, 0)
+		between(w, "a good newcomer's wait", timed(func() { m.call(fn("new")) }), 0, 10*time.Second)
+	})
+}
+
+func TestAnEnvironmentThatCannotStartRarelyGetsRoomFromPodsInUse(t *testing.T) {
+	for name, broken := range map[string]fake.Start{"blocked": {Block: "no such image"}, "exits": {Delay: time.Second, Fail: "exit 1"}} {
+		inSubworld(t, name, func(w *world) {
+			w.startsBy()
+			healthy, env := series("env", "healthy", 5), poolless("env")
+			env.Template = oldImage
+			m := w.start(poolmgr.Config{MaxPods: 5, Logger: unlogged}, env, poolmgr.Environment{Name: "broken", Template: broken})
+			m.callEach(healthy)
+			for _, f := range healthy {
+				defer m.keepCalling(500*time.Millisecond, f)()
+			}
+			defer m.keepCalling(time.Second, fnIn("broken", "f"))()
+			var tries atomic.Int32
+			m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+				if call.Op == fake.OpCreatePod && call.Record.Environment == "broken" {
+					tries.Add(1)
+				}
+				return do()
+			})
+			pass(10 * time.Minute)
+			between(w, "its pods in ten minutes", int(tries.Load()), 5, 40)
+		})
+	}
+}
+
 func TestAFloodOfNamesThatNeverLoadDoesNotHoldUpAnotherEnvironment(t *testing.T) {
 	eachFlood(t, 30, func(w *world, m *instance, pods map[string]string) {
 		for _, f := range series("other", "new", 3) {
@@ -245,15 +287,25 @@ func TestAtTheInstancesCapRoomIsMadeElsewhereWhenADeleteHangs(t *testing.T) {
 	}
 }
 
-// setQuota refuses new pods while the cluster has n.
+// setQuota refuses a pod that would take the cluster past n. One of environment "large" counts as three.
 func (m *instance) setQuota(n int) {
+	size := func(r backend.Record) int {
+		if r.Environment == "large" {
+			return 3
+		}
+		return 1
+	}
 	var mu sync.Mutex // makes one step of counting and creating
 	m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
 		if call.Op == fake.OpCreatePod {
 			time.Sleep(time.Millisecond) // or a loop of refused creates would stop the clock, and hang the test
 			mu.Lock()
 			defer mu.Unlock()
-			if len(m.w.cluster.Pods()) >= n {
+			used := size(call.Record)
+			for _, s := range m.w.cluster.Statuses() {
+				used += size(s.Record)
+			}
+			if used > n {
 				return fmt.Errorf("%w: exceeded quota", backend.ErrRefused)
 			}
 		}
@@ -289,6 +341,19 @@ func TestGenericPodsMakeRoomUnderAQuota(t *testing.T) {
 	}
 }
 
+func TestSeveralSmallPodsMakeRoomForALargeOneUnderAQuota(t *testing.T) {
+	for _, lag := range []time.Duration{0, 50 * time.Millisecond, time.Second} {
+		inSubworld(t, fmt.Sprint("with events late by ", lag), func(w *world) {
+			w.startsTake(time.Second)
+			m := w.start(poolmgr.Config{Logger: unlogged}, poolmgr.Environment{MinWarm: 6, Eager: true}, poolless("large"))
+			m.setQuota(6)
+			m.conn.SetLag(lag)
+			pass(time.Minute)
+			must(w, m.callWithin(w.Context(), 15*time.Second, fnIn("large", "f")))
+		})
+	}
+}
+
 func TestSpecializedPodsDoNotMakeRoomUnderAQuota(t *testing.T) {
 	inWorld(t, func(w *world) {
 		m := w.start(poolmgr.Config{IdleTimeout: time.Hour, Logger: unlogged}, poolless("env"), poolless("other"))
@@ -302,18 +367,23 @@ func TestSpecializedPodsDoNotMakeRoomUnderAQuota(t *testing.T) {
 	})
 }
 
+// forbid refuses every pod of an environment.
+func (m *instance) forbid(environment string) {
+	m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+		if call.Op == fake.OpCreatePod && call.Record.Environment == environment {
+			return fmt.Errorf("%w: privileged containers are not allowed", backend.ErrRefused)
+		}
+		return do()
+	})
+}
+
 func TestARuleThatRefusesOneTemplateCostsOtherEnvironmentsNoPodAndNoWait(t *testing.T) {
 	for pool, env := range map[string]poolmgr.Environment{"a pool": {}, "no pool": poolless("env")} {
 		inSubworld(t, "with "+pool, func(w *world) {
 			const startTime = time.Second
 			w.startsTake(startTime)
 			m := w.start(poolmgr.Config{IdleTimeout: time.Hour, Logger: unlogged}, env, poolmgr.Environment{Name: "forbidden"})
-			m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
-				if call.Op == fake.OpCreatePod && call.Record.Environment == "forbidden" {
-					return fmt.Errorf("%w: privileged containers are not allowed", backend.ErrRefused)
-				}
-				return do()
-			})
+			m.forbid("forbidden")
 			pods := m.callEach(series("env", "idle", 5))
 			stop := m.keepCalling(500*time.Millisecond, fnIn("forbidden", "f"))
 			defer stop()
@@ -329,4 +399,17 @@ func TestARuleThatRefusesOneTemplateCostsOtherEnvironmentsNoPodAndNoWait(t *test
 			wantError(w, errs[len(errs)-1], poolmgr.ErrCannotStart, "privileged containers")
 		})
 	}
+}
+
+func TestWarmPodsAreGivenUpEverMoreRarelyForATemplateThatIsRefused(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsTake(time.Second)
+		m := w.start(poolmgr.Config{Logger: unlogged}, poolmgr.Environment{MinWarm: 100, Eager: true}, poolless("forbidden"))
+		m.forbid("forbidden")
+		defer m.keepCalling(500*time.Millisecond, fnIn("forbidden", "f"))()
+		pass(20 * time.Minute)
+		before := m.count(fake.OpDeletePod)
+		pass(20 * time.Minute)
+		between(w, "warm pods given up in the second 20 minutes", m.count(fake.OpDeletePod)-before, 1, 40)
+	})
 }

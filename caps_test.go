@@ -93,6 +93,20 @@ func TestALookedUpPodMakesRoomOnlyAfterMaxFunctionTimeout(t *testing.T) {
 	})
 }
 
+func TestAtACapAnIdlePodGoesBeforeAnOlderOneThatWasLookedUp(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.start(poolmgr.Config{MaxPods: 2, IdleTimeout: time.Hour}, poolless("env"))
+		lookedUp := m.call(fn("f"))
+		_, err := m.Lookup(w.Context(), fn("f"))
+		must(w, err)
+		pass(time.Minute)
+		idle := m.call(fn("g"))
+		between(w, "wait", timed(func() { m.call(fn("h")) }), 0, time.Second)
+		w.wantExists(idle, false)
+		equal(w, "the looked-up function's pod", m.call(fn("f")), lookedUp)
+	})
+}
+
 func TestLoweringACapGivesUpWarmPods(t *testing.T) {
 	inWorld(t, func(w *world) {
 		m := w.start(poolmgr.Config{})

@@ -147,7 +147,7 @@ func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver b
 		fl.created(p, err, watch)
 	case result.Op == writer.Delete:
 		if fl.forget(p); err == nil && p.reason == ReasonCap && p.watch != 0 {
-			p.pool.share.room.deleted(p.info.Name)
+			p.pool.share.room.deleted(p.info.Name, fl.now)
 		}
 		return p.doubtful && p.watch != 0 && errors.Is(err, backend.ErrNotFound)
 	case result.Record.State == backend.StateOffered && err == nil:

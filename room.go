@@ -33,6 +33,7 @@ type room struct {
 	// template, so this cap takes only spare pods, and does not hold up other pools' callers.
 	backend               *quota.Cap
 	guessBegan, guessFrom instant         // zero unless there is a guess
+	guessedAt             instant         // when a pool last made or renewed it
 	stopping              map[string]bool // pods deleted for it, which a quota counts until they have stopped
 }
 
@@ -60,7 +61,7 @@ func (r *room) deadline() instant {
 
 // guessFull takes the backend to be full as it is.
 func (r *room) guessFull(now instant) {
-	if r.guessFrom = now; r.guessBegan == 0 {
+	if r.guessFrom, r.guessedAt = now, now; r.guessBegan == 0 {
 		r.guessBegan, r.stopping = now, map[string]bool{}
 	}
 	r.backend.SetLimit(r.backend.Used())
@@ -77,9 +78,10 @@ func (r *room) guessEnds(after time.Duration) instant {
 	return r.guessFrom + after
 }
 
-// deleted notes a pod that was given up for room, and has not been seen to go.
-func (r *room) deleted(name string) {
-	if r.guessBegan != 0 {
+// deleted notes a pod that was given up for room, and has not been seen to go. Only the early ones
+// prolong a guess, or one that is wrong would keep itself going.
+func (r *room) deleted(name string, now instant) {
+	if r.guessBegan != 0 && now < r.guessedAt+guessLasts {
 		r.stopping[name] = true
 	}
 }
@@ -176,8 +178,8 @@ func (s *share) hopefulUntil() instant {
 func (s *share) created(ok bool) {
 	if ok {
 		s.guesses = backoff.Streak{}
-	} else if s.guessing() && len(s.room.stopping) == 0 {
-		s.room.backend.SetLimit(s.room.backend.Used()) // it is fuller than was thought
+	} else if s.guessing() {
+		s.room.backend.SetLimit(s.room.backend.Used()) // or a refill would take the room made so far
 	}
 }
 
