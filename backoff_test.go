@@ -206,6 +206,19 @@ func TestAPoolWhosePodsAreTakenAsTheyAppearBacksOffSaysWhyAndRecovers(t *testing
 	}
 }
 
+func TestABurstOnATemplateThatExitsSpendsOneRoundOfPodsAndThenFew(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsBy()
+		env := poolless("env")
+		env.Template = fake.Start{Delay: time.Second, Fail: "exit 1"}
+		m := w.start(poolmgr.Config{Logger: unlogged}, env)
+		for _, call := range m.burst(series("env", "f", 100)) {
+			call.wantError(poolmgr.ErrCannotStart, "exit 1")
+		}
+		between(w, "pods", m.count(fake.OpCreatePod), 100, 120)
+	})
+}
+
 func TestOneWarmPodThatIsLostIsReplacedPromptly(t *testing.T) {
 	for way, loss := range podLosses {
 		inSubworld(t, way, func(w *world) {

@@ -20,6 +20,8 @@ const (
 	// Unlimited is an allowance that nothing restricts.
 	Unlimited = math.MaxInt32
 
+	// secondTries is how many pods may be starting after one mishap, however many callers wait.
+	secondTries = 8
 	// young is the age up to which a pod's loss casts doubt on what it ran.
 	young = 10 * time.Second
 	// memory is how long after their last pause failures still count as being in a row.
@@ -153,6 +155,8 @@ func (t *Template) Allowance(now time.Duration) (int, time.Duration) {
 		return 0, t.streak.Until
 	case t.Failing(now):
 		return 1, 0
+	case t.Problem(now) != nil:
+		return secondTries, 0
 	}
 	return Unlimited, 0
 }

@@ -23,7 +23,7 @@ const (
 	mostFailedLoads = 20
 	// A few with no pause, and then one after each pause of up to 10 seconds: 15.
 	mostEarlyDeaths = 30
-	// Two rounds of all the pods that are wanted, which a flood makes 20 or so, and then 10 more.
+	// All the pods that are wanted, which a flood makes 20 or so, then 8, and then 10 one by one.
 	mostKilledPods = 60
 	// The first eight, and then whenever the count has doubled.
 	mostLogLines = 20
