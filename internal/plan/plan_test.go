@@ -197,3 +197,13 @@ func TestLateLoadsHoldBackGrowthForOneStartTimeAtMost(t *testing.T) {
 		t.Errorf("one start time later it is %d", n)
 	}
 }
+
+func TestAPodKeptForCallersWhoGaveUpDoesNotShieldTrials(t *testing.T) {
+	for trials, want := range []bool{true, false, false} {
+		p := Pool{Kept: 1}
+		p.Stocks[Current].Starting, p.Claims[quota.Trial] = trials+1, trials
+		if _, _, kept, _ := p.Spare(); kept != want {
+			t.Errorf("with %d trials, the spare pod is kept: %v, want %v", trials, kept, want)
+		}
+	}
+}

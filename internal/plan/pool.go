@@ -129,7 +129,8 @@ func (p *Pool) Outdated() (Side, int) {
 func (p *Pool) Excess(pods, size int) int { return pods - p.Claimed(quota.Roll) - max(size, p.Kept) }
 
 // Spare returns the side whose least ready pod would be missed least, and the class that it serves.
-// Kept says that it is the last for callers who have given up. With no pod, ok is false.
+// Kept says that it is the last for callers who have given up, and that no mere trial has one. With
+// no pod, ok is false.
 func (p *Pool) Spare() (side Side, serves quota.Class, kept, ok bool) {
 	side = p.Source()
 	now, source, claimed := p.Stocks[Current], p.Stocks[side], p.Claimed(quota.Roll)
@@ -145,7 +146,7 @@ func (p *Pool) Spare() (side Side, serves quota.Class, kept, ok bool) {
 	case side == Previous && now.Size() > 0:
 		return Current, quota.Roll, false, true // the probe
 	case source.Size() > claimed:
-		return side, quota.Ahead, source.Size() == claimed+1, true
+		return side, quota.Ahead, source.Size() == claimed+1 && p.Claims[quota.Trial] == 0, true
 	}
 	for p.Claimed(serves) < source.Size() {
 		serves++
