@@ -138,3 +138,16 @@ func TestWarmPodsAreGivenUpEverMoreRarelyForATemplateThatIsRefused(t *testing.T)
 		between(w, "warm pods given up in the second 20 minutes", m.count(fake.OpDeletePod)-before, 1, 40)
 	})
 }
+
+func TestRoomForARefusedTemplateIsNotMadeFromPodsThatCallersWaitFor(t *testing.T) {
+	inWorld(t, func(w *world) {
+		const startTime = 4 * time.Second
+		w.startsTake(startTime)
+		m := w.start(poolmgr.Config{Logger: unlogged}, poolless("env"), poolless("forbidden"), poolmgr.Environment{Name: "unused", MinWarm: 1, Eager: true})
+		m.forbid("forbidden")
+		pass(time.Minute)
+		calls := m.burst(series("env", "new", 5))
+		defer m.keepCalling(500*time.Millisecond, fnIn("forbidden", "f"))()
+		between(w, "the longest wait", longestWait(calls), 0, startTime)
+	})
+}

@@ -20,7 +20,9 @@ type Cap struct {
 	busyAt      time.Duration                // when it may next take a Busy offer
 }
 
-// NewCap returns a cap with no limit. No offer beyond the given tier is taken for its sake.
+// NewCap returns a cap with no limit. No offer beyond the given tier is taken for its sake. With
+// Spare, nor is a pod that a caller waits for, so callers may be exempt from such a cap. From any
+// other they must not be, or they would start again at once each pod that it took from them.
 func (q *Quota) NewCap(deepest Tier) *Cap {
 	c := &Cap{quota: q, limit: NoLimit, deepest: deepest}
 	c.item.Value = c
@@ -93,9 +95,13 @@ func (c *Cap) match(now time.Duration) Step {
 
 // cheapest returns the offer that a want may take, or else whether time alone could bring one.
 func (c *Cap) cheapest(w *Want, now time.Duration) (offer *Offer, tooSoon bool) {
+	spare := reach[w.class].spare
+	if c.deepest == Spare {
+		spare = max(spare, Adopt)
+	}
 	for tier := range min(reach[w.class].tier, c.deepest) + 1 {
 		switch rank, ok := c.offers[tier].FirstRank(); {
-		case !ok, tier == Spare && rank > SpareRank(reach[w.class].spare):
+		case !ok, tier == Spare && rank > SpareRank(spare):
 		case tier == Idle && now-time.Duration(rank) < w.idleTime(),
 			tier == Busy && now < c.busyAt:
 			return nil, true

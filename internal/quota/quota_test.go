@@ -156,7 +156,7 @@ func (w *world) mayTake(want *modelWant, c *modelCap, p *modelPod) bool {
 		return false
 	case p.tier == Spare:
 		serves := Class(-p.rank)
-		return serves > max(want.Class, Cold) && (want.Class != Ahead || serves == Useless)
+		return serves > max(want.Class, Cold) && (want.Class != Ahead || serves == Useless) && (c.deepest > Spare || serves > Trial)
 	case p.tier == Idle && want.Class == Trial:
 		needed := 2 * time.Second
 		for range want.Doubts + w.coming(want) - 1 {
