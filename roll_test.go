@@ -2,8 +2,10 @@ package poolmgr_test
 
 import (
 	"context"
+	"errors"
 	"math"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -110,6 +112,35 @@ func TestOldPodsGoOnServingWhileANewTemplateCannotStart(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCreatesThatFailNowAndThenDoNotSwingARollBetweenItsTemplates(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsBy()
+		m := w.start(poolmgr.Config{}, poolmgr.Environment{Template: oldImage, MinWarm: -1})
+		m.call(fn("f"))
+		must(w, m.SetEnvironment(poolmgr.Environment{Name: "env", Template: newImage, MinWarm: -1}))
+		before := m.count(fake.OpCreatePod)
+		var creates atomic.Int64
+		m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+			if call.Op != fake.OpCreatePod {
+				return do()
+			}
+			n := creates.Add(1)
+			if time.Sleep(time.Duration(n) * time.Millisecond); n%4 == 0 {
+				return errors.New("connection reset")
+			}
+			return do()
+		})
+		var callers []*pending
+		for i := range 12 {
+			callers = append(callers, m.begin(numbered(i)))
+		}
+		for _, c := range callers {
+			c.get().Release()
+		}
+		between(w, "creates", m.count(fake.OpCreatePod)-before, 15, 25)
+	})
 }
 
 func TestAFunctionAtMaxPodsDoesNotChurnOnATemplateInDoubt(t *testing.T) {

@@ -62,7 +62,7 @@ func (t *template) stock(now instant) (plan.Stock, instant) {
 	allowance, until := t.health.Allowance(now)
 	return plan.Stock{
 		Starting: t.starting.Len(), Blocked: t.blocked.Len(), Warm: t.warm.Len(),
-		Troubled: t.blocked.Len() > 0 || t.health.Problem(now) != nil, Flawed: t.health.Flawed(now),
+		Troubled: t.blocked.Len() > 0 || t.health.Troubled(now), Flawed: t.health.Flawed(now),
 		Allowance: allowance - t.starting.Len() - t.doubtful,
 	}, until
 }

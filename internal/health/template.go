@@ -137,6 +137,12 @@ func (t *Template) Failing(now time.Duration) bool {
 	return t.Problem(now) != nil && t.streak.Count > 1
 }
 
+// Troubled reports whether the problem may be the template's own. One failed create is not, if
+// others have worked.
+func (t *Template) Troubled(now time.Duration) bool {
+	return t.Failing(now) || t.Problem(now) != nil && (t.stage != Creating || !t.Reached(Creating))
+}
+
 // Flawed reports whether even the template's warm pods are suspect.
 func (t *Template) Flawed(now time.Duration) bool {
 	return t.Problem(now) != nil && (t.stage == Loading || t.stage == Staying && t.Failing(now))
