@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -182,6 +183,28 @@ func TestTheLatestCallsLimitsApply(t *testing.T) {
 		w.wantPods("f", 2)
 		third.Release()
 		w.wantPods("f", 1)
+	})
+}
+
+func TestALoweredLimitHoldsForCallsThatComeTogether(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.start(poolmgr.Config{})
+		m.acquire(limited("f", 2, 1))
+		for range 1000 {
+			m.call(limited("f", 2, 1))
+			ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)
+			var calls sync.WaitGroup
+			for range 4 {
+				calls.Go(func() {
+					if l, err := m.Acquire(ctx, limited("f", 1, 1)); err == nil {
+						w.Error("a second lease, with a concurrency of 1")
+						l.Release()
+					}
+				})
+			}
+			calls.Wait()
+			cancel()
+		}
 	})
 }
 

@@ -184,10 +184,10 @@ func plusOrMinus(plus bool) int {
 // configure takes the limits of a call, or else of an adopted pod's record.
 func (f *function) configure(fn *Function, called bool) {
 	f.mu.Lock()
+	defer f.mu.Unlock()
 	f.called, f.spec, f.asked = called, fn.Spec, fn.limits()
-	f.mu.Unlock()
 	if f.limits != f.asked.within(f.pool.env) {
-		f.review(f.floor)
+		f.applyLimits()
 	}
 }
 
@@ -195,7 +195,13 @@ func (f *function) configure(fn *Function, called bool) {
 func (f *function) review(floor int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.floor, f.limits = floor, f.asked.within(f.pool.env); f.limits.concurrency != 0 {
+	f.floor = floor
+	f.applyLimits()
+}
+
+// applyLimits needs the lock, held since asked changed: the warm path takes asked to be in force.
+func (f *function) applyLimits() {
+	if f.limits = f.asked.within(f.pool.env); f.limits.concurrency != 0 {
 		f.waiters.fail(errLookupLimit, func(w *waiter) bool { return w.lookup })
 	}
 	f.serving.SetLimit(f.limits.concurrency, f.limits.mode == SingleUse)
