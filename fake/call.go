@@ -22,16 +22,22 @@ const (
 	OpRenewHeartbeat  Op = "RenewHeartbeat"
 	OpMarkDead        Op = "MarkDead"
 	OpDeleteHeartbeat Op = "DeleteHeartbeat"
+	OpReadTable       Op = "ReadTable"
+	OpReplaceTable    Op = "ReplaceTable"
+	OpWatchTable      Op = "WatchTable"
+	OpList            Op = "List"
 )
 
 // A Call tells a hook what was asked for.
 type Call struct {
 	// Op is the method.
 	Op Op
-	// Name is the pod's name or the instance's id. It is empty for OpWatch.
+	// Name is the pod's name or the instance's id. It is empty for a call that has neither.
 	Name string
 	// Record is the record to be stored, for OpCreatePod and OpUpdatePod.
 	Record backend.Record
+	// Table is the table to be stored, for OpReplaceTable.
+	Table backend.Table
 }
 
 type hook = func(ctx context.Context, call Call, do func() error) error
@@ -39,8 +45,8 @@ type hook = func(ctx context.Context, call Call, do func() error) error
 // SetHook wraps this connection's calls from now on, all but Fingerprint and those whose context
 // has ended already. The function do carries the call out, and the hook's result is the call's.
 // So a hook can count a call, delay it, fail it by not calling do, or lose its reply by returning
-// an error after do. Except for OpWatch, do ignores ctx and may be called after the hook has
-// returned, as a write that lands late.
+// an error after do. Except for OpWatch and OpWatchTable, do ignores ctx and may be called after
+// the hook has returned, as a write that lands late.
 //
 // Hooks run concurrently, with no lock held, and may use the Backend. Nil removes the hook.
 func (b *Backend) SetHook(hook func(ctx context.Context, call Call, do func() error) error) {

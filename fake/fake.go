@@ -42,6 +42,7 @@ type cluster struct {
 	named      shrink.Map[string, []*pod] // each scope may have a pod of one name
 	owned      shrink.Map[key, int]       // by scope and owner: pods that are not being deleted
 	heartbeats shrink.Map[key, backend.Heartbeat]
+	tables     shrink.Map[string, backend.Table] // by scope
 	watches    []*watch
 	addresses  addresses
 	start      func(backend.CreateRequest) Start

@@ -55,7 +55,7 @@ func (b *Backend) Vanish(name string) (reveal func()) {
 	for _, p := range slices.Clone(c.named.Get(name)) {
 		c.remove(p)
 		for _, w := range c.watches {
-			if w.scope == p.scope {
+			if w.followsPods(p.scope) {
 				unaware = append(unaware, w)
 			}
 		}

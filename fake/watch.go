@@ -19,11 +19,12 @@ func podEvent(s backend.Status) event          { return func(w *backend.Watcher)
 func podGoneEvent(name string) event           { return func(w *backend.Watcher) { w.PodGone(name) } }
 func heartbeatEvent(h backend.Heartbeat) event { return func(w *backend.Watcher) { w.Heartbeat(h) } }
 
-// A watch is the queue of one running Watch call, whose goroutine delivers it.
+// A watch is the queue of one running Watch or WatchTable call, whose goroutine delivers it.
 type watch struct {
 	via        *Backend
 	scope      string
-	head, tail *delivery // a list, so that a burst leaves no large array behind
+	table      func(backend.Table) // set if it follows the table, and not pods and heartbeats
+	head, tail *delivery           // a list, so that a burst leaves no large array behind
 	wake       chan struct{}
 	err        error // why it has ended
 }
@@ -54,13 +55,18 @@ func (b *Backend) Watch(ctx context.Context, scope string, to backend.Watcher) e
 	if to.Pod == nil || to.PodGone == nil || to.Heartbeat == nil || to.HeartbeatGone == nil || to.Synced == nil {
 		return fmt.Errorf("fake: a function of the Watcher is nil: %w", backend.ErrRefused)
 	}
-	err := b.call(ctx, Call{Op: OpWatch}, func() error {
-		w := &watch{via: b, scope: scope, wake: make(chan struct{}, 1)}
+	return b.watch(ctx, OpWatch, scope, &to, nil)
+}
+
+// watch runs a watch that reports to either to or table.
+func (b *Backend) watch(ctx context.Context, op Op, scope string, to *backend.Watcher, table func(backend.Table)) error {
+	err := b.call(ctx, Call{Op: op}, func() error {
+		w := &watch{via: b, scope: scope, table: table, wake: make(chan struct{}, 1)}
 		if err := b.reach(w.open); err != nil {
 			return err
 		}
 		defer w.close()
-		return w.deliver(ctx, &to)
+		return w.deliver(ctx, to)
 	})
 	if err == nil {
 		return errBroken // a hook dropped the cause
@@ -70,20 +76,26 @@ func (b *Backend) Watch(ctx context.Context, scope string, to backend.Watcher) e
 
 // open queues all that exists, and subscribes to the rest.
 func (w *watch) open(c *cluster) error {
-	for _, p := range c.sortedPods() {
-		if p.scope == w.scope {
-			w.push(podEvent(p.status))
+	c.watches = append(c.watches, w)
+	if w.table != nil {
+		if t, ok := c.tables.Find(w.scope); ok {
+			w.pushTable(t)
 		}
+		return nil
 	}
-	for _, h := range c.sortedHeartbeats() {
-		if h.Scope == w.scope {
-			w.push(heartbeatEvent(h))
-		}
+	all := c.list(w.scope)
+	for _, s := range all.pods {
+		w.push(podEvent(s))
+	}
+	for _, h := range all.heartbeats {
+		w.push(heartbeatEvent(h))
 	}
 	w.push(func(to *backend.Watcher) { to.Synced() })
-	c.watches = append(c.watches, w)
 	return nil
 }
+
+// followsPods reports whether w is told of the scope's pods and heartbeats.
+func (w *watch) followsPods(scope string) bool { return w.scope == scope && w.table == nil }
 
 func (w *watch) close() {
 	c := w.via.lock()
@@ -164,7 +176,7 @@ func (w *watch) signal() {
 
 func (c *cluster) publish(scope string, e event) {
 	for _, w := range c.watches {
-		if w.scope == scope {
+		if w.followsPods(scope) {
 			w.push(e)
 		}
 	}
