@@ -3,11 +3,15 @@
 // The suite runs in real time and waits for events, not for fixed times. Each test has a scope of
 // its own, runs at most two pods at once, and removes what it made, so it can share a cluster.
 //
+// A backend that is also a [backend.Replicated] is checked against that too. Those tests leave
+// their tables behind, in scopes whose names begin with "scope-", since no method deletes one.
+//
 // It cannot see whether Watch leaves a goroutine, whether fingerprints hold across processes and
 // releases, or whether what was made for a pod goes with it. Test those beside the backend.
 package backendtest
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -37,15 +41,21 @@ func Run(t *testing.T, cfg Config) {
 	if cfg.Backend == nil {
 		t.Fatal("backendtest: Config.Backend is nil")
 	}
-	for _, c := range checks {
+	all := checks
+	if _, ok := cfg.Backend.(backend.Replicated); ok {
+		all = slices.Concat(checks, replicatedChecks)
+	}
+	for _, c := range all {
 		t.Run(c.name, func(t *testing.T) { c.run(newSuite(t, cfg)) })
 	}
 }
 
-var checks = []struct {
+type check struct {
 	name string
 	run  func(*suite)
-}{
+}
+
+var checks = []check{
 	{"a fingerprint identifies a template", checkFingerprint},
 	{"a pod starts and is reported and goes", checkPodLife},
 	{"a repeated create does nothing", checkRepeatedCreate},

@@ -63,6 +63,9 @@ type broken struct {
 	update  func(*backend.UpdateRequest)
 	delete  func(*backend.DeleteRequest)
 	watcher func(w *backend.Watcher, real backend.Watcher)
+	replace func(*backend.Table)
+	seen    func(real func(backend.Table)) func(backend.Table)
+	list    func(*[]backend.Status, *[]backend.Heartbeat)
 }
 
 func (b *broken) UpdatePod(ctx context.Context, req backend.UpdateRequest) (backend.Status, error) {
@@ -98,7 +101,7 @@ func hides(op fake.Op, sentinel error) func(*broken) {
 }
 
 func TestASlowBackendPassesAndIsLeftEmpty(t *testing.T) {
-	for _, c := range checks {
+	for _, c := range slices.Concat(checks, replicatedChecks) {
 		if got := failures(t, c.run, func(b *broken) {
 			b.SetLag(2 * time.Second)
 			b.SetStart(func(backend.CreateRequest) fake.Start { return fake.Start{Delay: 5 * time.Second} })
@@ -108,13 +111,16 @@ func TestASlowBackendPassesAndIsLeftEmpty(t *testing.T) {
 	}
 }
 
+// A defect is a way to break the fake, with the check that must catch it and what that must say.
+type defect struct {
+	name   string
+	check  func(*suite)
+	want   string
+	defect func(*broken)
+}
+
 func TestABrokenBackendIsCaught(t *testing.T) {
-	for _, tc := range []struct {
-		name   string
-		check  func(*suite)
-		want   string
-		defect func(*broken)
-	}{
+	for _, tc := range append([]defect{
 		{"a delete ignores the state", checkConditions, "DeletePod on condition of another state", func(b *broken) {
 			b.delete = func(req *backend.DeleteRequest) { req.If.State = "" }
 		}},
@@ -155,7 +161,7 @@ func TestABrokenBackendIsCaught(t *testing.T) {
 		}},
 		{"a dead heartbeat seems to renew", checkMarkDead, "RenewHeartbeat of a dead", hides(fake.OpRenewHeartbeat, backend.ErrConflict)},
 		{"an owner's heartbeat seems to go", checkOwnership, "a new pod's owner", hides(fake.OpDeleteHeartbeat, backend.ErrConflict)},
-	} {
+	}, replicatedDefects...) {
 		t.Run(tc.name, func(t *testing.T) {
 			if got := failures(t, tc.check, tc.defect); !strings.Contains(got, tc.want) {
 				t.Errorf("the suite said %q, want %q in it", got, tc.want)

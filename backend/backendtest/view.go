@@ -16,6 +16,7 @@ import (
 // A view is a running watch. It checks on every event what must hold of any watch.
 type view struct {
 	s       *suite
+	method  string // Watch or WatchTable
 	cancel  context.CancelFunc
 	ended   chan struct{}
 	changed chan struct{}
@@ -27,6 +28,7 @@ type view struct {
 	ready      map[string]backend.Pod // each pod as it was when first Ready
 	gone       map[string]bool        // pods and instances
 	busy       map[string]bool        // pods and instances with a report in progress
+	table      backend.Table
 	synced     bool
 	returned   bool
 	cause      error
@@ -41,16 +43,9 @@ func (s *suite) watch() *view {
 
 func (s *suite) watchWith(during func()) *view {
 	s.Helper()
-	ctx, cancel := context.WithCancel(context.Background())
-	v := &view{
-		s: s, cancel: cancel, during: during,
-		ended: make(chan struct{}), changed: make(chan struct{}, 1),
-		pods: map[string]backend.Status{}, heartbeats: map[string]backend.Heartbeat{},
-		ready: map[string]backend.Pod{}, gone: map[string]bool{}, busy: map[string]bool{},
-	}
-	go func() {
-		defer close(v.ended)
-		err := s.Backend.Watch(ctx, s.scope, backend.Watcher{
+	v := s.newView(during)
+	v.start("Watch", func(ctx context.Context) error {
+		return s.Backend.Watch(ctx, s.scope, backend.Watcher{
 			Pod:           func(p backend.Status) { v.report(p.Pod.Name, func() { v.setPod(p) }) },
 			PodGone:       func(name string) { v.report(name, func() { v.gone[name] = true; delete(v.pods, name) }) },
 			Heartbeat:     func(h backend.Heartbeat) { v.report(h.Instance, func() { v.setHeartbeat(h) }) },
@@ -62,14 +57,33 @@ func (s *suite) watchWith(during func()) *view {
 				})
 			},
 		})
+	})
+	v.await("Synced", func() bool { return v.synced })
+	return v
+}
+
+func (s *suite) newView(during func()) *view {
+	return &view{
+		s: s, during: during,
+		ended: make(chan struct{}), changed: make(chan struct{}, 1),
+		pods: map[string]backend.Status{}, heartbeats: map[string]backend.Heartbeat{},
+		ready: map[string]backend.Pod{}, gone: map[string]bool{}, busy: map[string]bool{},
+	}
+}
+
+// start runs the call that feeds the view until the test ends.
+func (v *view) start(method string, call func(context.Context) error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	v.method, v.cancel = method, cancel
+	go func() {
+		defer close(v.ended)
+		err := call(ctx)
 		v.edit(func() {
-			v.expect(err != nil, "Watch returned nil")
+			v.expect(err != nil, "%s returned nil", method)
 			v.returned, v.cause = true, err
 		})
 	}()
-	s.Cleanup(v.stop)
-	v.await("Synced", func() bool { return v.synced })
-	return v
+	v.s.Cleanup(v.stop)
 }
 
 // snapshot returns what a new watch has reported once it has synced.
@@ -89,7 +103,7 @@ func (v *view) all() (map[string]backend.Status, map[string]backend.Heartbeat) {
 // stop ends the watch and reports the promises that it broke. It may be called again.
 func (v *view) stop() {
 	v.cancel()
-	v.s.await(v.ended, "Watch to return after its context ended")
+	v.s.await(v.ended, v.method+" to return after its context ended")
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, fault := range v.faults {
@@ -101,7 +115,7 @@ func (v *view) stop() {
 func (v *view) edit(f func()) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.expect(!v.returned, "the Watcher was called after Watch had returned")
+	v.expect(!v.returned, "a report came after %s had returned", v.method)
 	f()
 	select {
 	case v.changed <- struct{}{}:
@@ -184,7 +198,7 @@ func (v *view) await(what string, cond func() bool) {
 			return
 		}
 		if returned {
-			v.s.Fatalf("Watch returned %v while waiting for %s", cause, what)
+			v.s.Fatalf("%s returned %v while waiting for %s", v.method, cause, what)
 		}
 		select {
 		case <-v.changed:
