@@ -23,6 +23,7 @@ const (
 
 	// In a scope's folder.
 	lockFile      = "lock"
+	tableFile     = "table" // the first release reads only the folders here, so it never sees this
 	heartbeatsDir = "heartbeats"
 	podsDir       = "pods"
 	draftPath     = "draft" // the file or pod folder that the lock's holder is about to rename
@@ -49,6 +50,7 @@ type scopeDir string
 func (s scopeDir) path(elem ...string) string {
 	return filepath.Join(string(s), filepath.Join(elem...))
 }
+func (s scopeDir) name() string               { return filepath.Base(string(s)) }
 func (s scopeDir) pod(name string) podDir     { return podDir(s.path(podsDir, name)) }
 func (s scopeDir) heartbeat(id string) string { return s.path(heartbeatsDir, id) }
 
@@ -62,6 +64,25 @@ type storedHeartbeat struct {
 	Beat    int64  `json:"beat"`
 	Dead    bool   `json:"dead"`
 	Details string `json:"details"`
+}
+
+func (s scopeDir) readHeartbeat(instance string) (backend.Heartbeat, error) {
+	stored, err := readJSON[storedHeartbeat](s.heartbeat(instance))
+	return backend.Heartbeat{Scope: s.name(), Instance: instance, Beat: stored.Beat, Dead: stored.Dead, Details: stored.Details}, err
+}
+
+type storedTable struct {
+	Revision int64  `json:"revision"`
+	Details  string `json:"details"`
+}
+
+// readTable takes a damaged table for none: no instance that knew it survived the loss of power.
+func (s scopeDir) readTable() (backend.Table, error) {
+	stored, err := readJSON[storedTable](s.path(tableFile))
+	if errors.Is(err, backend.ErrNotFound) || err == nil && stored.Revision < 1 {
+		return backend.Table{Scope: s.name()}, nil
+	}
+	return backend.Table{Scope: s.name(), Revision: stored.Revision, Details: stored.Details}, err
 }
 
 type storedRecord struct {

@@ -31,6 +31,8 @@ type Config struct {
 // New returns a backend whose environments take a [Template]. It needs no closing: it holds one
 // goroutine for each process that it started, until that process ends. On a system other than
 // Linux and macOS, the error wraps [errors.ErrUnsupported].
+//
+// The backend is also a [backend.Replicated].
 func New(cfg Config) (backend.Backend, error) {
 	if cfg.Dir == "" {
 		cfg.Dir = filepath.Join(os.TempDir(), fmt.Sprintf("poolmgr-%d", os.Geteuid()))

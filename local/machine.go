@@ -20,12 +20,13 @@ type machine struct {
 	dir string
 	log *slog.Logger
 
-	mu        sync.Mutex             // guards all below; never held during I/O
-	gates     map[scopeDir]chan bool // queues this host's writers, so that they need not poll the lock
-	watches   map[*watch]bool
-	instances map[string]bool     // files of the heartbeats made here: their pods' output is ours to log
-	children  map[podDir]*os.File // the stop pipes of the running pods that were started here
-	warnings  throttle.Throttle
+	mu           sync.Mutex             // guards all below; never held during I/O
+	gates        map[scopeDir]chan bool // queues this host's writers, so that they need not poll the lock
+	watches      map[*watch]bool
+	tableWatches map[chan bool]scopeDir // by the channel that wakes each
+	instances    map[string]bool        // files of the heartbeats made here: their pods' output is ours to log
+	children     map[podDir]*os.File    // the stop pipes of the running pods that were started here
+	warnings     throttle.Throttle
 }
 
 func open(cfg Config) (backend.Backend, error) {
@@ -34,12 +35,13 @@ func open(cfg Config) (backend.Backend, error) {
 		return nil, fmt.Errorf("local: Config.Dir: %w", err)
 	}
 	return &machine{
-		dir:       dir,
-		log:       cfg.Logger,
-		gates:     map[scopeDir]chan bool{},
-		watches:   map[*watch]bool{},
-		instances: map[string]bool{},
-		children:  map[podDir]*os.File{},
+		dir:          dir,
+		log:          cfg.Logger,
+		gates:        map[scopeDir]chan bool{},
+		watches:      map[*watch]bool{},
+		tableWatches: map[chan bool]scopeDir{},
+		instances:    map[string]bool{},
+		children:     map[podDir]*os.File{},
 	}, nil
 }
 

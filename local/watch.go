@@ -23,11 +23,10 @@ type object struct{ folder, name string }
 // A watch is one call of Watch. It reads each object afresh, from one goroutine, so what it
 // reports never goes back.
 type watch struct {
-	m     *machine
-	scope string
-	dir   scopeDir
-	to    backend.Watcher
-	jobs  sync.WaitGroup
+	m    *machine
+	dir  scopeDir
+	to   backend.Watcher
+	jobs sync.WaitGroup
 
 	wake  chan bool
 	dirty map[object]bool // guarded by m.mu
@@ -49,7 +48,7 @@ func (m *machine) Watch(ctx context.Context, scope string, to backend.Watcher) (
 		return err
 	}
 	w := &watch{
-		m: m, scope: scope, dir: dir, to: to,
+		m: m, dir: dir, to: to,
 		wake: make(chan bool, 1), dirty: map[object]bool{},
 		pods: map[string]backend.Status{}, heartbeats: map[string]backend.Heartbeat{},
 	}
@@ -146,8 +145,7 @@ func (w *watch) refresh(ctx context.Context, objects map[object]bool) error {
 }
 
 func (w *watch) refreshHeartbeat(ctx context.Context, instance string) error {
-	stored, err := readJSON[storedHeartbeat](w.dir.heartbeat(instance))
-	hb := backend.Heartbeat{Scope: w.scope, Instance: instance, Beat: stored.Beat, Dead: stored.Dead, Details: stored.Details}
+	hb, err := w.dir.readHeartbeat(instance)
 	old, known := w.heartbeats[instance]
 	switch {
 	case errors.Is(err, errDamaged):
