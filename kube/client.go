@@ -136,12 +136,19 @@ func (r resource) get(ctx context.Context, name string, into runtime.Object) err
 
 // patch applies all of p or none. Unlike an update, it never creates the object.
 func (r resource) patch(ctx context.Context, name string, p patch, into runtime.Object) error {
-	body, err := json.Marshal(p)
+	request, err := r.patchRequest(name, p)
 	if err != nil {
 		return err
 	}
-	return r.client.Patch(types.JSONPatchType).Namespace(r.namespace).Resource(r.Resource).Name(name).
-		Body(body).Do(quiet(ctx)).Into(into)
+	return request.Do(quiet(ctx)).Into(into)
+}
+
+func (r resource) patchRequest(name string, p patch) (*rest.Request, error) {
+	body, err := json.Marshal(p)
+	if err != nil {
+		return nil, err
+	}
+	return r.client.Patch(types.JSONPatchType).Namespace(r.namespace).Resource(r.Resource).Name(name).Body(body), nil
 }
 
 func (r resource) delete(ctx context.Context, name string, only metav1.Preconditions) error {

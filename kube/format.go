@@ -27,6 +27,7 @@ const (
 	keyPod      = prefix + "pod"
 	keyState    = prefix + "state"
 	keyDead     = prefix + "dead"
+	keyTable    = prefix + "table"
 
 	// Labels for people, and annotations with the exact names.
 	keyEnvironment = prefix + "environment"
@@ -39,6 +40,7 @@ const (
 	keyPort        = prefix + "port"
 	keyService     = prefix + "service"
 	keyBeat        = prefix + "beat"
+	keyRevision    = prefix + "revision"
 
 	// The sidecar's container and port have this name, and the token is in its environment.
 	loaderName = "poolmgr-loader"
@@ -150,4 +152,28 @@ func decodeHeartbeat(lease *coordinationv1.Lease, scope string) (backend.Heartbe
 		Details:  lease.Annotations[keyDetails],
 	}
 	return h, err == nil && inScope(&lease.ObjectMeta, scope) && lease.Name == leaseName(scope, h.Instance)
+}
+
+// tableName is no heartbeat's, since those have a dot where this has its first hyphen.
+func tableName(scope string) string { return "poolmgr-table." + scope }
+
+func tableSelector(scope string) string {
+	return keyTable + "=" + format + "," + keyScope + "=" + scope
+}
+
+// encodeTable leaves out keyFormat and keyBeat, so that no release takes the Lease for a heartbeat.
+func encodeTable(t backend.Table) *coordinationv1.Lease {
+	return &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
+		Name:        tableName(t.Scope),
+		Labels:      map[string]string{keyTable: format, keyScope: t.Scope},
+		Annotations: map[string]string{keyRevision: strconv.FormatInt(t.Revision, 10), keyDetails: t.Details},
+	}}
+}
+
+// decodeTable reports false for a Lease that is not the scope's table.
+func decodeTable(lease *coordinationv1.Lease, scope string) (backend.Table, bool) {
+	revision, err := strconv.ParseInt(lease.Annotations[keyRevision], 10, 64)
+	t := backend.Table{Scope: scope, Revision: revision, Details: lease.Annotations[keyDetails]}
+	return t, err == nil && revision > 0 && lease.Name == tableName(scope) &&
+		lease.Labels[keyTable] == format && lease.Labels[keyScope] == scope
 }

@@ -42,6 +42,7 @@ func TestKubeConforms(t *testing.T) {
 				_, _ = e2e.Get(pod.DirectAddress, "/?exit=3") // it ends instead of answering
 			},
 		})
+		ns.Kubectl("delete", "leases", "--selector=poolmgr.dev/table") // which the suite cannot
 		ns.WaitEmpty()
 	})
 }

@@ -174,7 +174,7 @@ func (ns *Namespace) Services() []corev1.Service {
 	return list.Items
 }
 
-// Leases lists the Leases, which are the heartbeats.
+// Leases lists the Leases, which are the heartbeats and tables.
 func (ns *Namespace) Leases() []coordinationv1.Lease {
 	ns.t.Helper()
 	var list coordinationv1.LeaseList
