@@ -45,6 +45,7 @@ type cluster struct {
 	tables     shrink.Map[string, backend.Table] // by scope
 	watches    []*watch
 	addresses  addresses
+	network    network // has its own lock
 	start      func(backend.CreateRequest) Start
 	handler    func(backend.Pod) http.Handler
 }
