@@ -13,8 +13,8 @@ const (
 	version = 1
 	// Longest is the longest duration that is kept as given, so that sums of them cannot overflow.
 	Longest = 50 * 365 * 24 * time.Hour
-	// Stateful is the one mode that clean-up and adoption treat apart.
-	Stateful = "stateful"
+	// Stateful and SingleUse are the modes that clean-up and adoption treat apart.
+	Stateful, SingleUse = "stateful", "single-use"
 )
 
 // Pod is a specialized pod's details. A generic pod has none.
@@ -26,6 +26,8 @@ type Pod struct {
 	IdleTimeout time.Duration `json:"idleTimeout,omitempty"`
 	// BusyFor is how long after it was offered the pod may still be running its owner's requests.
 	BusyFor time.Duration `json:"busyFor,omitempty"`
+	// Term is that of the shard whose holder wrote the record, and zero for a pod that belongs to no shard.
+	Term int64 `json:"term,omitempty"`
 }
 
 // Encode returns the text to store.
@@ -52,6 +54,17 @@ type Heartbeat struct {
 	Closing            bool          `json:"closing,omitempty"`
 	// Waited says, by instance id, how long this instance and those before it have waited on another.
 	Waited map[string]Wait `json:"waited,omitempty"`
+	// Peers is set while the instance takes part in the shards. MaxFunctionTimeout then covers its peers' requests too.
+	Peers *Peers `json:"peers,omitempty"`
+	// Left says that it took part, and that every home knows how long its requests may run.
+	Left bool `json:"left,omitempty"`
+}
+
+// Peers says how to reach an instance, and has its own MaxFunctionTimeout.
+type Peers struct {
+	Address            string        `json:"address"`
+	Key                string        `json:"key"`
+	MaxFunctionTimeout time.Duration `json:"maxFunctionTimeout"`
 }
 
 // A Wait is a Beat, and the milliseconds for which it has not changed. With a Beat of zero, they

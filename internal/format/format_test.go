@@ -30,11 +30,11 @@ func TestTheStoredTextDoesNotChange(t *testing.T) {
 func TestDetailsComeBackAsTheyWereWritten(t *testing.T) {
 	seeded.Run(t, 100, func(t *testing.T, random *rand.Rand) {
 		long := func() time.Duration { return seeded.UpTo(random, Longest) }
-		p := Pod{1, seeded.Pick(random, Stateful, "shared", `"é<`), random.IntN(3), random.Int(), long(), long()}
+		p := Pod{1, seeded.Pick(random, Stateful, "shared", `"é<`), random.IntN(3), random.Int(), long(), long(), random.Int64()}
 		if got, ok := DecodePod(p.Encode()); !ok || got != p {
 			t.Errorf("got %+v, %v, want %+v", got, ok, p)
 		}
-		h := Heartbeat{1, long(), long(), random.IntN(2) == 0, random.IntN(2) == 0, map[string]Wait{"i": {random.Int64(), random.Int64()}}}
+		h := Heartbeat{1, long(), long(), random.IntN(2) == 0, random.IntN(2) == 0, map[string]Wait{"i": {random.Int64(), random.Int64()}}, &Peers{"[::1]:1", "key", long()}, random.IntN(2) == 0}
 		if diff := cmp.Diff(h, DecodeHeartbeat(h.Encode(), own)); diff != "" {
 			t.Error(diff)
 		}

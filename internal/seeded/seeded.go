@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -24,12 +23,11 @@ func Run(t *testing.T, n uint64, test func(t *testing.T, random *rand.Rand)) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	dir, _ := os.Getwd()
 	name, _, _ := strings.Cut(t.Name(), "/")
 	seed, ended := first, false
 	defer func() { // after Fatal or a panic too
 		if !ended {
-			t.Logf("seed %d failed. To replay: %s=%[1]d go test ./internal/%[3]s -run '^%s$'", seed, variable, filepath.Base(dir), name)
+			t.Logf("seed %d failed. To replay, in the package's folder: %s=%[1]d go test -run '^%[3]s$'", seed, variable, name)
 		}
 	}()
 	for ; !ended; seed++ {
