@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
@@ -12,6 +13,9 @@ import (
 var errLookupLimit = invalid("Function.Concurrency", "is limited, by the function, its Mode or its environment; use Acquire, since Lookup cannot count requests")
 
 func (m *manager) Acquire(ctx context.Context, fn Function) (*Lease, error) {
+	if m.replicas != nil {
+		return m.replicas.callers.acquire(ctx, &fn)
+	}
 	p, now, err := m.get(ctx, &fn, false)
 	if err != nil {
 		return nil, err
@@ -20,6 +24,9 @@ func (m *manager) Acquire(ctx context.Context, fn Function) (*Lease, error) {
 }
 
 func (m *manager) Lookup(ctx context.Context, fn Function) (string, error) {
+	if m.replicas != nil {
+		return m.replicas.callers.lookup(ctx, &fn)
+	}
 	p, _, err := m.get(ctx, &fn, true)
 	if err != nil {
 		return "", err
@@ -44,21 +51,19 @@ func (m *manager) get(ctx context.Context, fn *Function, lookup bool) (*pod, ins
 
 // wait queues a call, for reconcileFunction to answer.
 func (m *manager) wait(ctx context.Context, fn *Function, lookup bool) (*pod, error) {
-	if ctx == nil {
-		return nil, errNilContext
-	}
-	if err := cmp.Or(ctx.Err(), fn.validate()); err != nil {
+	if err := checkCall(ctx, fn); err != nil {
 		return nil, err
 	}
 	w := &waiter{ctx: ctx, lookup: lookup, existingOnly: fn.ExistingOnly, answered: make(chan struct{})}
 	m.lock()
+	if deadline, ok := ctx.Deadline(); ok {
+		w.deadline = m.now + min(time.Until(deadline), time.Hour)
+	}
 	f, err := m.admit(fn, lookup)
 	if err == nil {
 		err = f.enqueue(w)
 	}
-	m.reconcile()
-	m.mu.Unlock()
-	if err != nil {
+	if m.unlock(); err != nil {
 		return nil, err
 	}
 	select {
@@ -68,32 +73,52 @@ func (m *manager) wait(ctx context.Context, fn *Function, lookup bool) (*pod, er
 	}
 
 	m.lock()
-	defer m.mu.Unlock()
+	defer m.unlock()
 	if w.place.Queued() {
 		f.giveUp(w, m.explain(f, ctx.Err()))
-		m.reconcile()
 	}
 	return w.pod, w.err
 }
 
+func checkCall(ctx context.Context, fn *Function) error {
+	if ctx == nil {
+		return errNilContext
+	}
+	return cmp.Or(ctx.Err(), fn.validate())
+}
+
+// poolFor returns the pool of a call's environment.
+func (m *manager) poolFor(fn *Function, lookup bool) (*pool, error) {
+	p, err := m.pool(fn.Environment)
+	if err == nil && lookup && fn.limits().within(p.env).concurrency != 0 {
+		return nil, errLookupLimit
+	}
+	return p, err
+}
+
 // admit returns a valid Function's function, and makes the call's limits its own.
 func (m *manager) admit(fn *Function, lookup bool) (*function, error) {
-	p, err := m.pool(fn.Environment)
+	p, err := m.poolFor(fn, lookup)
 	if err != nil {
 		return nil, err
 	}
-	if lookup && fn.limits().within(p.env).concurrency != 0 {
-		return nil, errLookupLimit
-	}
+	return m.admitTo(p, fn)
+}
+
+func (m *manager) admitTo(p *pool, fn *Function) (*function, error) {
 	f := m.cache.get(p, fn.key())
 	if running := f.asked.mode; fn.Mode != running && f.inUse() {
-		if f.called || running == Stateful {
-			return nil, invalid("Function.Mode", "is %v, but the function is running as %v; Evict it or use a new version", fn.Mode, running)
+		if f.called || running == Stateful || m.replicas != nil {
+			return nil, wrongMode(fn.Mode, running)
 		}
 		m.fleet.drainAll(f.reset(), ReasonOutdated) // adopted from a host that ran it another way
 	}
 	f.configure(fn, true)
 	return f, nil
+}
+
+func wrongMode(asked, running Mode) error {
+	return invalid("Function.Mode", "is %v, but the function is running as %v; Evict it or use a new version", asked, running)
 }
 
 // explain tells a caller who gives up what it was waiting for.
@@ -113,9 +138,12 @@ func (m *manager) explain(f *function, ended error) error {
 	case f.counted >= f.limits.maxPods && f.counts[podlife.Draining] > 0:
 		what = fmt.Sprintf("a pod that was looked up to drain, at Function.MaxPods %d", f.limits.maxPods)
 	}
-	err := fmt.Errorf("waiting for %s: %w", what, ended)
-	// The cause is text only: a caller that ran out of time must not match another sentinel.
-	if cause := errors.Join(f.pool.templates.current.cause(m.now), f.health.Err(m.now), m.presence.err()); cause != nil {
+	return withTrouble(fmt.Errorf("waiting for %s: %w", what, ended), f.pool.templates.current.cause(m.now), f.health.Err(m.now), m.presence.err())
+}
+
+// withTrouble adds causes as text only: a caller that ran out of time must not match another sentinel.
+func withTrouble(err error, causes ...error) error {
+	if cause := errors.Join(causes...); cause != nil {
 		err = fmt.Errorf("%w (latest trouble: %v)", err, cause)
 	}
 	return err
@@ -124,7 +152,7 @@ func (m *manager) explain(f *function, ended error) error {
 // release ends a lease that something waits on, or whose pod is bad.
 func (m *manager) release(l *Lease, discard bool) {
 	m.lock()
-	defer m.mu.Unlock()
+	defer m.unlock()
 	p := l.pod
 	held, reason := p.function.release(l, discard)
 	if !held {
@@ -136,15 +164,22 @@ func (m *manager) release(l *Lease, discard bool) {
 	if reason != "" {
 		m.fleet.drain(p, reason)
 	}
-	// The caps see the pod first, so a function that has none comes before this one's own waiters.
+	m.offerFirst(p)
+}
+
+// offerFirst shows the caps a pod whose lease has ended, so that a function that has none comes
+// before this one's own waiters.
+func (m *manager) offerFirst(p *pod) {
 	m.reconcilePod(p)
 	for p.life.State() == podlife.Serving && m.reconcileRoom() {
 	}
-	m.reconcile()
 }
 
 func (m *manager) Touch(fn Function, address string) bool {
 	f, now := m.cache.find(fn.key()), m.clock()
+	if m.replicas != nil {
+		return m.presence.fresh(now) && m.replicas.callers.touch(&fn, address, now)
+	}
 	return f != nil && m.presence.fresh(now) && f.touch(address, now)
 }
 
@@ -163,7 +198,7 @@ func (m *manager) setFloor(fn *Function, n int) error {
 		return invalid("Function.Mode", "is Stateful, where a floor would replace a lost pod with a blank one")
 	}
 	m.lock()
-	defer m.mu.Unlock()
+	defer m.unlock()
 	p, err := m.pool(fn.Environment)
 	if err != nil {
 		return err
@@ -171,20 +206,12 @@ func (m *manager) setFloor(fn *Function, n int) error {
 	if most := fn.limits().within(p.env).maxPods; n > most {
 		return invalid("the number of pods", "is %d, above Function.MaxPods, %d", n, most)
 	}
+	if m.replicas != nil {
+		return m.replicas.callers.setFloor(fn, n)
+	}
 	f, err := m.admit(fn, false)
 	if err == nil && f.floor != n {
 		f.review(n)
 	}
-	m.reconcile()
 	return err
-}
-
-func (m *manager) Evict(name string, versions ...string) {
-	m.lock()
-	defer m.mu.Unlock()
-	for _, f := range m.cache.named(name, versions) {
-		m.fleet.drainAll(f.reset(), ReasonEvicted)
-	}
-	m.leftovers.view.Evict(name, versions)
-	m.reconcile()
 }

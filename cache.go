@@ -39,6 +39,12 @@ type memory struct {
 	lasts    time.Duration
 }
 
+// How many dormant functions are kept, and for how long: any, and those with a keep-alive history.
+const (
+	recentFunctions         = 10_000
+	recentFor, historiesFor = 10 * time.Minute, 24 * time.Hour
+)
+
 func newCache(s *shared) *cache {
 	newMemory := func(capacity int, lasts time.Duration) memory {
 		until, _ := simplelru.NewLRU[*function, instant](capacity, nil) // it fails only for a size below 1
@@ -48,7 +54,7 @@ func newCache(s *shared) *cache {
 	if s.cfg.KeepAlive != nil {
 		histories = s.cfg.KeepAlive.capacity()
 	}
-	return &cache{shared: s, recent: newMemory(10_000, 10*time.Minute), histories: newMemory(histories, 24*time.Hour)}
+	return &cache{shared: s, recent: newMemory(recentFunctions, recentFor), histories: newMemory(histories, historiesFor)}
 }
 
 // find returns a function or nil. It needs no lock.
@@ -84,7 +90,9 @@ func (c *cache) get(p *pool, k key) *function {
 			f.filing.after.filing.before = f
 		}
 		c.byName.Set(f.name, f)
-		p.join(f)
+		if p.join(f); c.replicas != nil {
+			c.replicas.homes.of(f).functions.Set(f, f)
+		}
 	}
 	f.task.MarkDirty()
 	return f
@@ -100,7 +108,7 @@ func (c *cache) file(f *function) {
 		}
 		return
 	}
-	worthKeeping := !f.pool.removed && (f.health.Known() || f.claim.Pods > 0)
+	worthKeeping := (!f.pool.removed || c.replicas != nil) && (f.health.Known() || f.claim.Pods > 0)
 	if mem == nil {
 		if mem = &c.recent; f.sleep() {
 			mem = &c.histories
@@ -124,7 +132,9 @@ func (c *cache) file(f *function) {
 func (c *cache) forget(f *function) {
 	f.filing.memory.until.Remove(f)
 	f.task.End()
-	f.pool.leave(f)
+	if f.pool.leave(f); c.replicas != nil {
+		c.replicas.homes.of(f).functions.Delete(f)
+	}
 	c.functions.Delete(f.key)
 	before, after := f.filing.before, f.filing.after
 	if after != nil {

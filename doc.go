@@ -33,7 +33,16 @@
 // One case is beyond 1, 3 and 4: an instance that is cut off from the backend for longer than
 // HeartbeatTimeout while a peer is not. It goes on using pods that the peer may adopt or delete.
 //
+// # Replicas
+//
 // By default each instance has its own pods, so limits, floors and Evict apply to one instance.
+// With [Config.Peers] the instances of a scope are replicas, and those hold for them all. Each
+// function then has a home: the replica that owns its pods. The others borrow, and a loan is one
+// replica's right to use a pod. Functions fall into shards, which move between replicas whole.
+// Guarantee 4 then has two exceptions: a cap may be passed when a shard moves, so that no state is
+// lost, and the requests of a replica that has crashed or fallen silent count against no limit.
+//
+// # Compatibility
 //
 // Structs in this module may gain fields whose zero value changes nothing, so build them with
 // field names.

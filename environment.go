@@ -41,6 +41,8 @@ type Environment struct {
 	SpecializeTimeout time.Duration
 }
 
+const defaultMaxPodsPerFunction = 100
+
 // maxPoolSize is far beyond any cluster. It keeps a slip from creating pods without end.
 const maxPoolSize = 1_000_000
 
@@ -64,7 +66,7 @@ func (env *Environment) complete(cfg *Config) (string, error) {
 		checkName("Environment.Name", env.Name),
 		notNegative("Environment.MaxPods", env.MaxPods),
 		notNegative("Environment.Concurrency", env.Concurrency),
-		setDefault("Environment.MaxPodsPerFunction", &env.MaxPodsPerFunction, 100),
+		setDefault("Environment.MaxPodsPerFunction", &env.MaxPodsPerFunction, defaultMaxPodsPerFunction),
 		setDuration("Environment.StartTimeout", &env.StartTimeout, 5*time.Minute),
 		setDuration("Environment.SpecializeTimeout", &env.SpecializeTimeout, time.Minute),
 	); err != nil {
@@ -92,12 +94,13 @@ func (m *manager) SetEnvironment(env Environment) error {
 }
 
 func (m *manager) setEnvironment(env Environment) error {
+	capsFunctions := env.MaxPodsPerFunction != 0
 	fingerprint, err := env.complete(&m.cfg)
 	if err != nil {
 		return err
 	}
 	m.lock()
-	defer m.mu.Unlock()
+	defer m.unlock()
 	if m.closed {
 		return ErrClosed
 	}
@@ -107,26 +110,31 @@ func (m *manager) setEnvironment(env Environment) error {
 		m.pools[env.Name] = p
 	}
 	dropped, changed := p.configure(&env, fingerprint)
+	changed, p.capsFunctions = changed || capsFunctions != p.capsFunctions, capsFunctions
 	m.fleet.drainAll(dropped, ReasonOutdated)
 	if changed {
 		for f := range p.functions.Values() {
 			f.review(f.floor)
 		}
 	}
+	if m.replicas != nil {
+		m.replicas.configured(p, changed)
+	}
 	m.leftovers.view.Reconsider(env.Name)
-	m.reconcile()
 	return nil
 }
 
 func (m *manager) RemoveEnvironment(name string) error {
 	m.lock()
-	defer m.mu.Unlock()
+	defer m.unlock()
 	p, err := m.pool(name)
 	if err != nil {
 		return environmentError(name, err)
 	}
 	m.shut(p, ReasonEvicted, ErrUnknownEnvironment)
-	m.reconcile()
+	if m.replicas != nil {
+		m.replicas.configured(p, false)
+	}
 	return nil
 }
 
@@ -141,15 +149,20 @@ func (m *manager) pool(name string) (*pool, error) {
 	return nil, ErrUnknownEnvironment
 }
 
-// shut drains all of an environment's pods and fails its waiters.
+// shut drains an environment's pods and fails its waiters. With Peers, its functions may be wanted elsewhere.
 func (m *manager) shut(p *pool, reason Reason, err error) {
 	if p.removed {
 		return
 	}
-	m.fleet.drainAll(p.remove(), reason)
-	for f := range p.functions.Values() {
-		f.refuse(err)
-		m.fleet.drainAll(f.reset(), reason)
+	if m.fleet.drainAll(p.remove(), reason); m.replicas == nil {
+		m.shutFunctions(p, reason, err)
 	}
 	m.leftovers.view.Reconsider(p.env.Name)
+}
+
+func (m *manager) shutFunctions(p *pool, reason Reason, err error) {
+	for f := range p.functions.Values() {
+		f.refuseAll(err)
+		m.fleet.drainAll(f.reset(), reason)
+	}
 }

@@ -24,6 +24,8 @@ var (
 	ErrNoPod = errors.New("function has no pod")
 	// ErrPodElsewhere takes the place of ErrNoPod when a Stateful function's pod is with another
 	// instance, as during a rolling update. Its state is not lost: try later, or try that instance.
+	// With [Config.Peers] any call for such a function gets it. So does one for a function that is
+	// Stateful or has a MaxPods, while its home is alive but cannot be reached.
 	ErrPodElsewhere = errors.New("function's pod is with another instance")
 	// ErrPodLost is wrapped by [Lease.Err] once the lease's pod is gone.
 	ErrPodLost = errors.New("pod was lost")

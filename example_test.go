@@ -11,6 +11,7 @@ import (
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/fake"
+	"github.com/poolmgr/poolmgr/peers"
 )
 
 func ExampleNew() {
@@ -173,4 +174,34 @@ func ExampleSpecializerFunc() {
 	lease.Release()
 	fmt.Println("loaded at try", tries)
 	// Output: loaded at try 3
+}
+
+// Replicas that set Peers act as one Manager.
+func ExampleConfig_replicas() {
+	ctx, config := context.Background(), poolmgr.Config{
+		Backend:      fake.New(),
+		Specializer:  poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil }),
+		Environments: []poolmgr.Environment{{Name: "python"}},
+	}
+	var err error
+	config.Peers, err = peers.New(peers.Config{Listen: ":8082"})
+	if err != nil {
+		log.Fatal(err)
+	}
+	manager, err := poolmgr.New(ctx, config)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer manager.Close(ctx)
+
+	if err := manager.EvictAndWait(ctx, "user-42"); err != nil {
+		log.Fatal(err) // it goes on without the caller
+	}
+	functions, err := manager.List(ctx)
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, fn := range functions {
+		fmt.Println(fn.Name, "has", len(fn.Pods), "pods on", fn.Home)
+	}
 }

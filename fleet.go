@@ -44,7 +44,7 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 	if p.function != nil {
 		p.function.follow(p, from)
 	}
-	switch {
+	switch p.loans.follow(); {
 	case to == podlife.Gone:
 		p.seat.Free()
 	case to == podlife.Deleting:
@@ -56,7 +56,7 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 
 // add makes a pod that has, or will have, the given status.
 func (fl *fleet) add(pool *pool, status backend.Status) *pod {
-	p := &pod{pool: pool, info: status.Pod, status: status, record: status.Record, lost: make(chan struct{})}
+	p := &pod{pool: pool, fate: newFate(status.Pod), status: status, record: status.Record}
 	p.place.Value, p.writes = p, writer.NewPod(p, p.info.Name, p.record)
 	fl.podAgenda.Enrol(&p.task, p)
 	fl.pods.Set(p.info.Name, p)
@@ -76,15 +76,20 @@ func (fl *fleet) start(pool *pool, t *template, owner string) {
 	fl.writer.Create(p.writes, t.value)
 }
 
-// adopt starts to take over another instance's pod. The function is nil for a warm one.
-func (fl *fleet) adopt(leftover *scope.Pod, pool *pool, f *function, owner string, busyUntil instant) {
-	p, state := fl.add(pool, leftover.Status), backend.StateServing
-	p.leftover, p.adoptedFrom, p.record.Owner = leftover, p.record.Owner, owner
+// adopt starts to take over another instance's pod, on the condition of a status. The function is
+// nil for a warm one. With a reason, the pod is taken only to drain.
+func (fl *fleet) adopt(leftover *scope.Pod, status backend.Status, pool *pool, f *function, owner string, busyUntil instant, reason Reason) *pod {
+	p, state := fl.add(pool, status), backend.StateServing
+	p.leftover, p.adoptedFrom, p.record.Owner, p.reason = leftover, p.record.Owner, owner, reason
 	if p.function, p.inherited = f, busyUntil; f == nil {
 		state, p.template, p.inherited = backend.StateWarm, pool.templates.current, 0
+	} else if reason != "" {
+		state = backend.StateDraining
 	}
+	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Adopting)
 	fl.writer.Update(p.writes, fl.newRecord(p, state))
+	return p
 }
 
 // endAdoption puts an adopted pod to use, as far as its latest status allows.
@@ -104,6 +109,7 @@ func (fl *fleet) endAdoption(p *pod, status backend.Status) {
 // claim gives a warm pod to a function, and returns the record that marks it so.
 func (fl *fleet) claim(p *pod, f *function, cancel context.CancelCauseFunc) backend.Record {
 	p.function, p.cancel = f, cancel
+	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Specializing)
 	return fl.newRecord(p, backend.StateSpecializing)
 }
@@ -148,12 +154,15 @@ func (fl *fleet) drainAll(pods []*pod, reason Reason) {
 // finishDraining removes a draining pod whose time has come.
 func (fl *fleet) finishDraining(p *pod) {
 	leases, until := p.function.running(p)
+	if p.reason == ReasonIdle {
+		until = 0
+	}
 	// A successor inherits the wait for requests that no lease shows.
-	if p.reason == ReasonHandedOver && leases == 0 && p.fitToOffer() || p.reason == ReasonIdle || p.status.Phase >= backend.Failed {
+	if until = max(until, p.loans.keptUntil()); p.reason == ReasonHandedOver && leases == 0 && p.fitToOffer() || p.status.Phase >= backend.Failed {
 		until = 0
 	}
 	if leases > 0 {
-		until = max(until, p.life.Since()+fl.cfg.MaxFunctionTimeout)
+		until = max(until, p.loans.deadline(p.life.Since()+fl.cfg.MaxFunctionTimeout))
 	}
 	// What the host has rejected must not be adopted after a crash, however slow its delete is.
 	rejected := p.reason == ReasonDiscarded || p.reason == ReasonEvicted
@@ -225,15 +234,18 @@ func (fl *fleet) newRecord(p *pod, state backend.State) backend.Record {
 	p.record.State = state
 	if f := p.function; f != nil {
 		details := format.Pod{Mode: f.limits.mode.String(), Concurrency: f.limits.concurrency, MaxPods: f.limits.maxPods, IdleTimeout: f.limits.idleTimeout}
+		if p.loans != nil {
+			details.Term = p.loans.term
+		}
 		if _, until := f.running(p); state == backend.StateOffered {
-			details.BusyFor = max(until-fl.now, 0)
+			details.BusyFor = max(until, p.loans.keptUntil(), fl.now) - fl.now
 		}
 		p.record.Function, p.record.Version, p.record.Details, p.recorded = f.name, f.version, details.Encode(), f.limits
 	}
 	return p.record
 }
 
-// endOffer forgets a pod that is on offer.
+// endOffer forgets a pod that has been left for another instance.
 func (fl *fleet) endOffer(p *pod, reason Reason) {
 	p.reason = reason
 	fl.forget(p)

@@ -21,8 +21,9 @@ type Function struct {
 	// Concurrency is how many leases one pod holds at a time. Zero means the environment's.
 	// If that is zero too there is no limit, so one pod serves every request.
 	Concurrency int
-	// MaxPods caps the function's pods in this instance, from claim to deletion. Zero means
-	// the environment's MaxPodsPerFunction.
+	// MaxPods caps the function's pods, from claim to deletion: in this instance, or with
+	// [Config.Peers] in all. Zero means the environment's MaxPodsPerFunction. If neither is set,
+	// a replica that cannot reach the function's home gives it pods of its own.
 	MaxPods int
 	// IdleTimeout is how long an unused pod is kept. Zero means the Config's. A function that
 	// sets it is exempt from [Config.KeepAlive].
@@ -105,6 +106,13 @@ func (f *Function) key() key { return key{f.Name, f.Version, f.Environment} }
 // clone copies the strings, which may be slices of something large, such as a request.
 func (k key) clone() key {
 	return key{strings.Clone(k.name), strings.Clone(k.version), strings.Clone(k.environment)}
+}
+
+func (k key) asFunction(l limits, spec any) Function {
+	return Function{
+		Name: k.name, Version: k.version, Environment: k.environment, Spec: spec,
+		Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: l.idleTimeout, Mode: l.mode,
+	}
 }
 
 // wrap makes an error name the function.

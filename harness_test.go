@@ -40,6 +40,7 @@ type instance struct {
 	poolmgr.Manager
 	w       *world
 	conn    *fake.Backend
+	peers   *fake.Peers // nil unless it is a replica
 	crashed bool
 
 	mu     sync.Mutex
@@ -102,6 +103,7 @@ func (w *world) start(cfg poolmgr.Config, envs ...poolmgr.Environment) *instance
 	if envs[0].Name == "" {
 		envs[0].Name = "env"
 	}
+	m.peers, _ = cfg.Peers.(*fake.Peers)
 	cfg.Backend, cfg.Environments, cfg.Specializer = m.conn, envs, poolmgr.SpecializerFunc(w.specialize)
 	if cfg.Logger == nil {
 		cfg.Logger = slog.New(slog.NewTextHandler(w.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
@@ -239,7 +241,9 @@ func (m *instance) count(op fake.Op) int {
 func (m *instance) crash() {
 	synctest.Wait()
 	m.crashed = true
-	m.conn.SetOutage(true)
+	if m.conn.SetOutage(true); m.peers != nil {
+		m.peers.Crash()
+	}
 }
 
 func eventsOf[E poolmgr.Event](m *instance) (events []E) {

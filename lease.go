@@ -1,14 +1,19 @@
 package poolmgr
 
-import "github.com/poolmgr/poolmgr/backend"
+import (
+	"fmt"
+
+	"github.com/poolmgr/poolmgr/backend"
+)
 
 // A Lease is one request's hold on a specialized pod. End it with Release or Discard; ending it
 // again does nothing. Its methods are safe for concurrent use, and do nothing on a nil Lease.
 // Do not copy it.
 type Lease struct {
 	manager *manager
-	pod     *pod
-	began   instant // zero once it has ended; guarded by the function's lock
+	pod     *pod      // without Config.Peers
+	loan    *borrowed // with it
+	began   instant   // zero once it has ended; guarded by the function's lock, or the client's
 }
 
 // Address returns the host:port to send the request to.
@@ -16,7 +21,7 @@ func (l *Lease) Address() string {
 	if l.empty() {
 		return ""
 	}
-	return l.pod.info.Address
+	return l.fate().info.Address
 }
 
 // Pod returns the pod that the lease is on.
@@ -24,22 +29,24 @@ func (l *Lease) Pod() backend.Pod {
 	if l.empty() {
 		return backend.Pod{}
 	}
-	return l.pod.info
+	return l.fate().info
 }
 
 // Release says that the request is over. The pod's idle clock starts now.
-func (l *Lease) Release() {
-	if !l.empty() && !l.pod.function.releaseWarm(l, l.manager.clock()) {
-		l.manager.release(l, false)
-	}
-}
+func (l *Lease) Release() { l.end(false) }
 
 // Discard says that the request is over and that the pod is bad. The pod gets no new leases, and
 // is deleted when its others have ended. If a function's pods keep being discarded within seconds
 // of loading, its callers wait longer and longer for the next, up to 10 seconds.
-func (l *Lease) Discard() {
-	if !l.empty() {
-		l.manager.release(l, true)
+func (l *Lease) Discard() { l.end(true) }
+
+func (l *Lease) end(discard bool) {
+	switch {
+	case l.empty():
+	case l.loan != nil:
+		l.manager.replicas.callers.release(l, discard)
+	case discard || !l.pod.function.releaseWarm(l, l.manager.clock()):
+		l.manager.release(l, discard)
 	}
 }
 
@@ -50,17 +57,46 @@ func (l *Lease) Done() <-chan struct{} {
 	if l.empty() {
 		return nil
 	}
-	return l.pod.lost
+	return l.fate().lost
 }
 
 // Err returns nil until Done is closed, and then an error that wraps [ErrPodLost] and says why.
 func (l *Lease) Err() error {
 	select {
 	case <-l.Done():
+		if l.loan != nil {
+			return l.loan.client.wrap(l.loan.err)
+		}
 		return l.pod.function.wrap(l.pod.err)
 	default:
 		return nil
 	}
 }
 
-func (l *Lease) empty() bool { return l == nil || l.pod == nil }
+func (l *Lease) empty() bool { return l == nil || l.manager == nil }
+
+func (l *Lease) fate() *fate {
+	if l.loan != nil {
+		return &l.loan.fate
+	}
+	return &l.pod.fate
+}
+
+// A fate is what a lease can learn of its pod.
+type fate struct {
+	info backend.Pod   // fixed once it has been ready
+	lost chan struct{} // closed when err is set
+	err  error
+}
+
+func newFate(info backend.Pod) fate { return fate{info: info, lost: make(chan struct{})} }
+
+// lose tells the holders of the pod's leases that it is no good to them.
+func (f *fate) lose(why string) { f.fail(fmt.Errorf("%w: %s: %s", ErrPodLost, f.info.Name, why)) }
+
+func (f *fate) fail(err error) {
+	if f.err == nil {
+		f.err = err
+		close(f.lost)
+	}
+}

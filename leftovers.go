@@ -57,6 +57,9 @@ func (l *leftovers) decide(p *scope.Pod) {
 	}
 	verdict, record := l.view.Verdict(p, l.m.now), p.Status.Record
 	pool, _ := l.m.pool(record.Environment)
+	if r := l.m.replicas; r != nil {
+		verdict, pool = r.homes.judge(p, verdict, pool)
+	}
 	known := verdict.Adopt && pool != nil && l.m.fleet.pods.Get(p.Status.Pod.Name) == nil
 	outdated := known && record.Fingerprint != pool.fingerprint() && !p.Stateful()
 	fn, welcome := Function{}, known && !outdated
@@ -65,7 +68,13 @@ func (l *leftovers) decide(p *scope.Pod) {
 	}
 	switch {
 	case welcome && pool.share.account.HasRoom():
-		l.adopt(p, pool, &fn, verdict.BusyUntil)
+		var f *function
+		if fn.Name != "" {
+			if f = l.m.cache.get(pool, fn.key()); !f.called || !f.inUse() {
+				f.configure(&fn, false)
+			}
+		}
+		l.adopt(p, p.Status, pool, f, verdict.BusyUntil, "")
 	case verdict.Delete, verdict.Abandoned && outdated && record.State == backend.StateOffered && p.Details.BusyFor == 0:
 		l.deletes++
 		l.view.Writing(p)
@@ -85,15 +94,10 @@ func (l *leftovers) decide(p *scope.Pod) {
 
 // welcome reports whether this instance has a use for the pod, and returns its function, if any.
 func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
-	r, d := p.Status.Record, p.Details
-	if r.Function == "" {
-		return fn, pool.templates.current.warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
+	if p.Status.Record.Function == "" {
+		return fn, l.m.cfg.Handover && pool.templates.current.warm.Len()+pool.adoptingWarm < pool.env.MaxWarm
 	}
-	fn = Function{Name: r.Function, Version: r.Version, Environment: r.Environment, Concurrency: d.Concurrency, MaxPods: d.MaxPods, IdleTimeout: d.IdleTimeout}
-	if p.Stateful() && fn.MaxPods > 1 {
-		fn.MaxPods = 0 // the stored one includes the environment's default
-	}
-	if fn.Mode.UnmarshalText([]byte(d.Mode)) != nil || fn.validate() != nil {
+	if fn, ok = recordedFunction(p.Status.Record, p.Details); !ok {
 		return fn, false
 	}
 	f := l.m.cache.find(fn.key())
@@ -105,23 +109,21 @@ func (l *leftovers) welcome(pool *pool, p *scope.Pod) (fn Function, ok bool) {
 		(!single || f.live() < max(f.floor, 1))
 }
 
-func (l *leftovers) adopt(p *scope.Pod, pool *pool, fn *Function, busyUntil instant) {
-	var f *function
-	if fn.Name != "" {
-		if f = l.m.cache.get(pool, fn.key()); !f.called || !f.inUse() {
-			f.configure(fn, false)
-		}
-	}
+// adopt is [fleet.adopt] for a pod of the view.
+func (l *leftovers) adopt(p *scope.Pod, status backend.Status, pool *pool, f *function, busyUntil instant, reason Reason) *pod {
 	l.view.Writing(p)
-	l.m.fleet.adopt(p, pool, f, l.m.presence.member.ID(), busyUntil)
+	return l.m.fleet.adopt(p, status, pool, f, l.m.presence.member.ID(), busyUntil, reason)
 }
 
 // adopted takes in the answer to the conditional write that only one instance can win.
 func (l *leftovers) adopted(p *pod, result writer.Result) {
 	m, leftover, err := l.m, p.leftover, result.Err
-	latest := leftover.Status.Record.Owner
+	latest, listed := leftover.Status.Record.Owner, p.loans != nil && p.loans.listed // a listing may be ahead of the watch
+	if listed {
+		defer func() { m.replicas.homes.taken(p, err) }()
+	}
 	// This instance may have been taken for dead meanwhile, or the watch may know better.
-	if err == nil && (p.life.State() == podlife.Gone || leftover.Gone() || latest != p.adoptedFrom && latest != p.record.Owner) {
+	if err == nil && (p.life.State() == podlife.Gone || leftover.Gone() || !listed && latest != p.adoptedFrom && latest != p.record.Owner) {
 		err = backend.ErrConflict
 	}
 	l.view.Written(leftover, p.status.Record, err)
@@ -130,8 +132,10 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 		return
 	}
 	record, status := p.record, result.Status
-	m.report.emit(PodAdopted{Function: record.Function, Version: record.Version, Environment: record.Environment, Pod: p.info.Name})
-	m.report.log(slog.LevelInfo, "adopted a pod", "pod", p.info.Name, "from", p.adoptedFrom, "function", record.Function, "environment", record.Environment)
+	if p.reason != ReasonLeftover {
+		m.report.emit(PodAdopted{Function: record.Function, Version: record.Version, Environment: record.Environment, Pod: p.info.Name})
+		m.report.log(slog.LevelInfo, "adopted a pod", "pod", p.info.Name, "from", p.adoptedFrom, "function", record.Function, "environment", record.Environment)
+	}
 	if status.Phase < backend.Failed {
 		status = leftover.Status
 	}
@@ -139,8 +143,8 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 	switch {
 	case p.reason != "":
 		m.fleet.drain(p, p.reason)
-	case m.closed:
-		m.fleet.drain(p, ReasonHandedOver)
+	case m.closed && p.loans == nil:
+		m.fleet.drain(p, m.closeReason())
 	case p.function == nil && p.template != p.pool.templates.current:
 		m.fleet.drain(p, ReasonOutdated)
 	}

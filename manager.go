@@ -17,7 +17,7 @@ const farewellPatience = 2 * time.Second
 // manager is one instance. It holds the owners of its state, and carries out the API's calls.
 //
 // Every event is handled in one way: take the lock, tell the owner, which marks what has become
-// dirty, and call reconcile. docs/architecture.md has the table of owners.
+// dirty, and unlock, which calls reconcile. docs/architecture.md has the table of owners.
 //
 // There are two kinds of lock. manager.mu guards everything but what a function's own lock does.
 // That one is taken second, and a warm request takes it alone. No backend call, Specializer or
@@ -57,6 +57,8 @@ type shared struct {
 	random *rand.Rand
 	report *reporter
 
+	replicas *replicas // nil without Config.Peers
+
 	podAgenda      agenda.Agenda[*pod]
 	functionAgenda agenda.Agenda[*function]
 	poolAgenda     agenda.Agenda[*pool]
@@ -82,6 +84,9 @@ func newManager(cfg Config) *manager {
 	m.fleet = &fleet{shared: &m.shared, writer: writer.New(m.ctx, cfg.Backend, cfg.Scope, newRandom())}
 	member := scope.NewMember(cfg.HeartbeatTimeout, m.random)
 	m.presence = newPresence(m, member)
+	if cfg.Peers != nil {
+		m.replicas = newReplicas(m, member.ID(), newRandom())
+	}
 	m.leftovers = newLeftovers(m, scope.NewView(member, m.presence.details()))
 	return m
 }
@@ -92,6 +97,12 @@ func (m *manager) lock() {
 	m.mu.Lock()
 	m.now = m.clock()
 	m.round++
+}
+
+// unlock acts on all that has become dirty, and gives the lock up.
+func (m *manager) unlock() {
+	m.reconcile()
+	m.mu.Unlock()
 }
 
 // run handles the two kinds of event that have no goroutine of their own: time, and the results of writes.
@@ -110,8 +121,7 @@ func (m *manager) run() {
 			m.lock()
 			m.written(result)
 		}
-		m.reconcile()
-		m.mu.Unlock()
+		m.unlock()
 	}
 }
 
@@ -141,8 +151,7 @@ func (m *manager) await(ctx context.Context, ok func() bool) {
 	reached := make(chan struct{})
 	m.lock()
 	m.awaited, m.reached = ok, reached
-	m.reconcile()
-	m.mu.Unlock()
+	m.unlock()
 	select {
 	case <-reached:
 	case <-ctx.Done():
@@ -154,6 +163,9 @@ func (m *manager) stop() {
 	m.lock()
 	m.cancel() // under the lock, so that reconcile starts nothing after it
 	m.mu.Unlock()
+	if m.replicas != nil {
+		m.replicas.links.Close()
+	}
 	m.wg.Wait()
 	m.fleet.writer.Wait()
 	m.timer.Stop()

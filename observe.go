@@ -25,11 +25,13 @@ func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
 	if p == nil || p.life.State() == podlife.Adopting {
 		return false
 	}
-	if owner := status.Record.Owner; owner != p.record.Owner && owner != p.adoptedFrom {
+	if owner := status.Record.Owner; owner != p.record.Owner && owner != p.adoptedFrom && !p.loans.held() {
 		fl.vanished(p, wasTaken)
 		return false
 	}
-	p.watch = watch
+	if p.watch = watch; p.loans != nil {
+		p.task.MarkDirty()
+	}
 	fl.observe(p, status)
 	return true
 }
@@ -130,19 +132,18 @@ func (fl *fleet) vanished(p *pod, why string) {
 	fl.forget(p)
 }
 
-// lose tells the holders of the pod's leases that it is no good to them.
-func (p *pod) lose(why string) {
-	if p.err == nil {
-		p.err = fmt.Errorf("%w: %s: %s", ErrPodLost, p.info.Name, why)
-		close(p.lost)
-	}
-}
-
 // written takes in the answer to a write. It reports whether the pod exists although it has been
 // forgotten: a create that was given up on landed after its delete, and the watch has shown it already.
 func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver bool) {
+	strayed := errors.Is(result.Err, backend.ErrConflict) && p.loans.held()
+	if strayed {
+		p.loans.stray()
+	}
+	if p.loans != nil {
+		p.task.MarkDirty()
+	}
 	switch err := result.Err; {
-	case p.life.State() == podlife.Gone:
+	case p.life.State() == podlife.Gone, strayed && result.Op == writer.Update:
 	case result.Op == writer.Create:
 		fl.created(p, err, watch)
 	case result.Op == writer.Delete:

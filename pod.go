@@ -15,10 +15,10 @@ import (
 
 // A pod is one of the instance's own. The fleet owns it, but for the parts that name another owner.
 type pod struct {
+	fate
 	pool     *pool
-	function *function   // set once, when it is claimed or adopted
-	template *template   // nil once it serves
-	info     backend.Pod // fixed once it has been ready
+	function *function // set once, when it is claimed or adopted
+	template *template // nil once it serves
 
 	life     podlife.Life
 	status   backend.Status // as last watched
@@ -26,9 +26,7 @@ type pod struct {
 	record   backend.Record // as last given to the writer
 	recorded limits         // what that says
 	writes   *writer.Pod
-	reason   Reason        // why it is going
-	lost     chan struct{} // closed when err is set
-	err      error
+	reason   Reason                  // why it is going
 	cancel   context.CancelCauseFunc // ends its load
 
 	doubtful bool // its create failed, but may have happened
@@ -42,6 +40,7 @@ type pod struct {
 	place ranked.Item[*pod] // the pool's
 	seat  quota.Seat        // the caps'
 	use   usage             // the function's
+	loans *loans            // its own; nil but for a function's pod with Config.Peers
 }
 
 func (p *pod) fingerprint() string { return p.record.Fingerprint }

@@ -30,8 +30,10 @@ type pool struct {
 	functions shrink.Map[*function, *function]
 	awake     int  // those that are not dormant
 	active    bool // it keeps warm pods
-	removed   bool // it exists only until its pods have gone
+	removed   bool // it starts no pods, and exists only until its pods have gone
 	lastUsed  instant
+
+	capsFunctions bool // the host has set Environment.MaxPodsPerFunction
 
 	counts       podlife.Counts // of all the environment's pods
 	fingerprints map[string]int // the same, by template

@@ -23,7 +23,8 @@ type Manager interface {
 	SetEnvironment(Environment) error
 
 	// RemoveEnvironment drains an environment and returns at once. Held leases finish;
-	// waiters and later calls get ErrUnknownEnvironment.
+	// waiters and later calls get ErrUnknownEnvironment. With [Config.Peers], its functions keep
+	// their pods until no live replica has it.
 	RemoveEnvironment(name string) error
 
 	// Acquire returns a lease on a pod that serves the function, specializing one if need be.
@@ -44,13 +45,22 @@ type Manager interface {
 
 	// SetMinPods keeps at least n of the function's pods specialized ahead of requests, as far
 	// as caps allow. Zero clears the floor. It returns at once; Stats reports failures. A
-	// Stateful function can have none.
+	// Stateful function can have none. With [Config.Peers], the highest that a live replica has set holds.
 	SetMinPods(fn Function, n int) error
 
 	// Evict drains the pods of the named versions of a function, or of all if none is named, in
 	// every environment. Held leases finish first. It also clears their floor and back-off, and
-	// keeps this instance from adopting the pods that others have for them now.
+	// keeps this instance from adopting the pods that others have for them now. With
+	// [Config.Peers] it reaches every replica, but does not wait for that.
 	Evict(name string, versions ...string)
+
+	// EvictAndWait is Evict, and returns nil once no instance will hand out those pods again.
+	// Held leases may still be running. If the context ends first, the eviction goes on.
+	EvictAndWait(ctx context.Context, name string, versions ...string) error
+
+	// List returns the functions that have pods, sorted by name, version and environment. With
+	// [Config.Peers] it asks the backend for the whole scope's. Without, they are this instance's.
+	List(context.Context) ([]Listing, error)
 
 	// Stats returns a snapshot. It takes time in proportion to the number of functions, which it
 	// reads one at a time, so that no request waits for the whole.
@@ -62,7 +72,8 @@ type Manager interface {
 	// goroutine is left. Its error names any Stateful function whose pod a running successor did
 	// not adopt. If the context ends first it returns an error that wraps the context's, and
 	// closing goes on in the background; call Close again to wait for it. What a process leaves
-	// by exiting then, another instance cleans up.
+	// by exiting then, another instance cleans up. With [Config.Peers], functions' pods pass to
+	// the other replicas, and only the last to close deletes them or hands them over.
 	Close(context.Context) error
 
 	sealed()
@@ -107,6 +118,13 @@ type Config struct {
 	// pods that others leave. By default Close deletes its pods and nothing is adopted. To stop
 	// for good with this set, remove the environments before Close.
 	Handover bool
+	// Peers makes the instances of a scope that set it act as one Manager: a function is cold
+	// once, and its limits, mode, floor, idle clock and Evict hold for them all. Each function
+	// has one of them as its home, which owns its pods and lends them to the others. Pools, the
+	// MaxPods of Config and Environment, and Stats stay each instance's own. Package peers has
+	// the value for a real network, and package fake one for tests. The Manager closes it. The
+	// Backend must be a [backend.Replicated], as those of this module are.
+	Peers backend.Peers
 
 	// Logger receives the Manager's log. The default is silence.
 	Logger *slog.Logger
@@ -129,6 +147,11 @@ func (c *Config) complete() error {
 		return invalid("Config.HeartbeatTimeout", "is %v; the least is 100ms", c.HeartbeatTimeout)
 	case c.ReapInterval > 0 && c.ReapInterval < time.Millisecond:
 		return invalid("Config.ReapInterval", "is %v; the least is 1ms", c.ReapInterval)
+	}
+	if _, replicated := c.Backend.(backend.Replicated); isNil(c.Peers) {
+		c.Peers = nil
+	} else if !replicated {
+		return invalid("Config.Peers", "is set, but Config.Backend, a %T, does not implement backend.Replicated", c.Backend)
 	}
 	if isNil(c.KeepAlive) {
 		c.KeepAlive = nil
@@ -175,8 +198,16 @@ func start(ctx context.Context, cfg Config) (*manager, error) {
 			return nil, fmt.Errorf("Config.Environments[%d]: %w", i, err)
 		}
 	}
+	if err := m.replicas.listen(); err != nil {
+		m.stop()
+		return nil, err
+	}
 	m.wg.Go(m.run)
-	if err := m.presence.join(ctx); err != nil {
+	err := m.presence.join(ctx)
+	if err == nil && m.replicas != nil {
+		err = m.replicas.join(ctx)
+	}
+	if err != nil {
 		m.stop()
 		m.presence.undoJoin(ctx)
 		return nil, err
@@ -193,18 +224,19 @@ func (m *manager) Close(ctx context.Context) error {
 	m.lock()
 	if !m.closed {
 		m.closed = true
-		reason := ReasonClosed
-		if m.cfg.Handover {
-			reason = ReasonHandedOver
+		if m.presence.details().Handover {
 			m.presence.beatNow() // tells peers to expect the pods
 		}
 		for _, p := range m.pools {
-			m.shut(p, reason, ErrClosed)
+			m.shut(p, m.closeReason(), ErrClosed)
 		}
-		m.reconcile()
-		go m.finishClosing()
+		requests := m.cfg.MaxFunctionTimeout
+		if m.replicas != nil {
+			requests = m.replicas.close()
+		}
+		go m.finishClosing(requests)
 	}
-	m.mu.Unlock()
+	m.unlock()
 
 	select {
 	case <-m.done:
@@ -221,21 +253,28 @@ func (m *manager) Close(ctx context.Context) error {
 		m.fleet.remaining(), m.fleet.counts[podlife.Draining], errors.Join(ctx.Err(), m.presence.err()))
 }
 
-// finishClosing waits for the pods to go, then ends the heartbeat, which must outlive them.
-func (m *manager) finishClosing() {
+func (m *manager) closeReason() Reason {
+	if m.cfg.Handover {
+		return ReasonHandedOver
+	}
+	return ReasonClosed
+}
+
+// finishClosing waits for the pods to go, whose requests may need so long, then ends the heartbeat, which must outlive them.
+func (m *manager) finishClosing(requests time.Duration) {
 	defer close(m.done)
 	defer m.stop()
 
-	drain, cancel := context.WithTimeout(m.ctx, m.cfg.MaxFunctionTimeout+health.OutagePatience)
+	drain, cancel := context.WithTimeout(m.ctx, requests+health.OutagePatience)
 	defer cancel()
-	m.await(drain, func() bool { return m.fleet.remaining() == 0 })
+	m.await(drain, func() bool { return m.fleet.remaining() == 0 && m.replicas.leave() })
 	sweep, cancel := context.WithTimeout(m.ctx, farewellPatience)
 	defer cancel()
 	m.await(sweep, func() bool { return m.leftovers.deletes+m.presence.calls == 0 })
 
 	m.lock()
 	var unfinished error
-	if left := m.fleet.remaining() + m.leftovers.abandoned; left > 0 {
+	if left := m.fleet.remaining() + m.leftovers.abandoned + m.replicas.unclaimed(); left > 0 {
 		unfinished = errors.Join(fmt.Errorf("%d pods are left for another instance to clean up", left), m.presence.err())
 	}
 	m.mu.Unlock()

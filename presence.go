@@ -72,12 +72,19 @@ func (s *presence) outage() error {
 
 func (s *presence) err() error {
 	_, err := s.member.Err()
+	if r := s.m.replicas; r != nil {
+		err = errors.Join(err, r.homes.err)
+	}
 	return errors.Join(err, s.watchErr)
 }
 
 func (s *presence) details() format.Heartbeat {
 	cfg := &s.m.cfg
-	return format.Heartbeat{HeartbeatTimeout: cfg.HeartbeatTimeout, MaxFunctionTimeout: cfg.MaxFunctionTimeout, Handover: cfg.Handover, Closing: s.m.closed}
+	details := format.Heartbeat{HeartbeatTimeout: cfg.HeartbeatTimeout, MaxFunctionTimeout: cfg.MaxFunctionTimeout, Handover: cfg.Handover, Closing: s.m.closed}
+	if s.m.replicas != nil {
+		s.m.replicas.describe(&details)
+	}
+	return details
 }
 
 // heartbeat returns the next one to send.
@@ -115,7 +122,21 @@ func (s *presence) join(ctx context.Context) error {
 func (s *presence) undoJoin(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 500*time.Millisecond)
 	defer cancel()
-	_ = s.m.cfg.Backend.DeleteHeartbeat(ctx, s.heartbeat())
+	if r := s.m.replicas; r != nil {
+		r.left = true
+	}
+	heartbeat := s.heartbeat()
+	s.takeLeave(ctx, heartbeat)
+	_ = s.m.cfg.Backend.DeleteHeartbeat(ctx, heartbeat)
+}
+
+// takeLeave stores a replica's last heartbeat. Without that, its peers allow for requests that may be running.
+func (s *presence) takeLeave(ctx context.Context, last backend.Heartbeat) {
+	if s.m.replicas != nil {
+		ctx, cancel := context.WithTimeout(ctx, farewellPatience)
+		defer cancel()
+		_ = s.m.cfg.Backend.RenewHeartbeat(ctx, last)
+	}
 }
 
 func (s *presence) beatNow() {
@@ -155,8 +176,7 @@ func (s *presence) beat() instant {
 	cancel()
 
 	m.lock()
-	defer m.mu.Unlock()
-	defer m.reconcile()
+	defer m.unlock()
 	switch {
 	case s.beating.Err() != nil:
 		return began + interval
@@ -219,11 +239,11 @@ func (s *presence) call(step scope.Step) {
 		defer cancel()
 		err := call(ctx, *heartbeat)
 		m.lock()
-		defer m.mu.Unlock()
+		defer m.unlock()
 		if s.calls--; m.leftovers.view.Called(m.now, step, err) {
 			m.report.log(slog.LevelInfo, "cleaning up after an old instance", "instance", heartbeat.Instance)
+			m.replicas.review()
 		}
-		m.reconcile()
 	})
 }
 
@@ -240,6 +260,7 @@ func (s *presence) leave() (clean bool, err error) {
 		patience = 0
 	}
 	m.mu.Unlock()
+	s.takeLeave(m.ctx, heartbeat)
 
 	for progressAt, offered, tries := m.clock(), int32(0), 1; ; tries++ {
 		m.lock()

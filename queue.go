@@ -16,11 +16,15 @@ import (
 type waiter struct {
 	ctx                  context.Context
 	lookup, existingOnly bool
-	since                instant
+	since, deadline      instant
 	place                ranked.Item[*waiter]
 	answered             chan struct{} // closed when pod or err is set
 	pod                  *pod
 	err                  error
+
+	// With Config.Peers: whose call it is, and what takes the place of answered. That has the function's lock.
+	borrower string
+	notify   func(*pod, error)
 }
 
 // A queue is a function's waiters, in the order in which they came.
@@ -47,8 +51,11 @@ func (q *queue) answer(w *waiter, p *pod, err error) {
 	if w.place.Remove(); w.existingOnly {
 		q.existingOnly--
 	}
-	w.pod, w.err = p, err
-	close(w.answered)
+	if w.pod, w.err = p, err; w.notify != nil {
+		w.notify(p, err)
+	} else {
+		close(w.answered)
+	}
 }
 
 // fail answers the waiters that match, or all if matches is nil.
@@ -89,8 +96,16 @@ func (f *function) giveUp(w *waiter, err error) {
 // refuse fails the waiters, unless one of the function's own pods can still serve them.
 func (f *function) refuse(err error) {
 	f.mu.Lock()
+	hopeless := f.serving.Counts().Usable+f.loading.Len() == 0
+	if f.mu.Unlock(); hopeless {
+		f.refuseAll(err)
+	}
+}
+
+func (f *function) refuseAll(err error) {
+	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.pool.removed || f.serving.Counts().Usable+f.loading.Len() == 0 {
+	if f.waiters.len() > 0 {
 		f.waiters.fail(err, nil)
 		f.task.MarkDirty()
 	}

@@ -15,7 +15,9 @@ import (
 // before the next acts on it, so that no pod is started or evicted for a need that has passed.
 func (m *manager) reconcile() {
 	for m.ctx.Err() == nil {
-		if p := m.podAgenda.Next(); p != nil {
+		if m.replicas.step() {
+			continue
+		} else if p := m.podAgenda.Next(); p != nil {
 			m.reconcilePod(p)
 		} else if f := m.functionAgenda.Next(); f != nil {
 			m.reconcileFunction(f)
@@ -31,7 +33,7 @@ func (m *manager) reconcile() {
 		m.awaited = nil
 		close(m.reached)
 	}
-	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(), m.leftovers.deadline())
+	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(), m.leftovers.deadline(), m.replicas.deadline())
 	if at != 0 && agenda.Earliest(at, m.wakeAt) != m.wakeAt {
 		m.wakeAt = at
 		m.timer.Reset(at - m.now)
@@ -40,6 +42,8 @@ func (m *manager) reconcile() {
 
 // reconcilePod does what one pod's state and the time call for.
 func (m *manager) reconcilePod(p *pod) {
+	p.loans.tend()
+	defer p.loans.follow()
 	switch p.life.State() {
 	case podlife.Starting:
 		if p.pool.templates.overdue(p) {
@@ -65,7 +69,11 @@ func (m *manager) reconcileFunction(f *function) {
 		return
 	}
 	var more, roll claim.Demand
-	if wait, noPod := m.leftovers.elsewhere(f); !wait && m.presence.admits(f) {
+	switch wait, noPod := m.leftovers.elsewhere(f); {
+	case wait || !m.presence.admits(f):
+	case m.replicas != nil:
+		more, roll = m.replicas.homes.serve(f, noPod)
+	default:
 		more, roll = f.serve(noPod)
 	}
 	f.pool.claim(f, more, roll)
@@ -75,14 +83,15 @@ func (m *manager) reconcileFunction(f *function) {
 // reconcilePool hands out a pool's warm pods, gives up those that are not needed, and asks for
 // room for those that are missing. It takes one step at a time, which leaves the pool dirty.
 func (m *manager) reconcilePool(p *pool) {
-	if p.removed || !m.presence.member.Joined() {
-		if p.rest() {
-			delete(m.pools, p.env.Name)
-		}
-		return
-	}
 	if f, warm, line := p.match(); f != nil {
 		m.specialize(f, warm, line)
+		return
+	}
+	if p.removed || !m.presence.member.Joined() {
+		m.fleet.drainAll(p.templates.pods(), ReasonSurplus) // gifts that came too late
+		if begging := p.removed && m.replicas != nil && m.replicas.gifts.ask(p); !begging && p.rest() {
+			delete(m.pools, p.env.Name)
+		}
 		return
 	}
 	if pods, reason := p.surplus(); len(pods) > 0 {
@@ -116,6 +125,8 @@ func (m *manager) reconcileRoom() bool {
 		}
 	} else if p, ok := step.Want.Owner.(*pool); !ok {
 		m.leftovers.decide(step.Want.Owner.(*scope.Pod))
+	} else if p.removed {
+		m.replicas.gifts.beg(p)
 	} else if t := p.nextStart(); t != nil {
 		m.fleet.start(p, t, m.presence.member.ID())
 	}

@@ -28,6 +28,7 @@ var guessPauses = backoff.Policy{First: 30 * time.Second, Most: 10 * time.Minute
 type room struct {
 	quota    quota.Quota
 	instance *quota.Cap
+	outside  *quota.Account // of the pods that count against no cap
 	// backend is a guess. A backend that refuses a create may be full, as under a namespace's
 	// quota, so for a while the pods that exist count as a cap. It may also just dislike the
 	// template, so this cap takes only spare pods, and does not hold up other pools' callers.
@@ -40,6 +41,7 @@ type room struct {
 func newRoom(maxPods int) *room {
 	r := new(room)
 	r.instance, r.backend = r.quota.NewCap(quota.Busy), r.quota.NewCap(quota.Spare)
+	r.outside = r.quota.NewAccount()
 	r.instance.SetLimit(cmp.Or(maxPods, quota.NoLimit))
 	return r
 }

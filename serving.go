@@ -23,6 +23,7 @@ type function struct {
 	task             agenda.Task[*function]
 	claim, rollClaim claim.Claim[*function] // the pool's
 	filing           filing                 // the cache's
+	lastCaller       string                 // with Config.Peers, the replica that has its latest Spec
 
 	mu sync.Mutex // guards the rest, and each pod's usage
 
@@ -52,12 +53,13 @@ type function struct {
 
 // A usage is what a function knows of one of its pods.
 type usage struct {
-	slot     slots.Slot[*pod]
-	place    ranked.Item[*pod] // among the loading or the outdated
-	batch    uint32            // see health.Function
-	counted  bool              // against the function's maxPods
-	watched  bool              // the Manager wants to hear when its last lease ends
-	swapping bool              // it goes at that point, to make room for its own replacement
+	slot       slots.Slot[*pod]
+	place      ranked.Item[*pod] // among the loading or the outdated
+	batch      uint32            // see health.Function
+	counted    bool              // against the function's maxPods
+	writtenOff bool              // it drains only for the requests of a replica that crashed or fell silent
+	watched    bool              // the Manager wants to hear when its last lease ends
+	swapping   bool              // it goes at that point, to make room for its own replacement
 }
 
 // Slot makes a pod a [slots.Pod].
@@ -153,7 +155,7 @@ func (f *function) follow(p *pod, from podlife.State) {
 	u, to := &p.use, p.life.State()
 	f.task.MarkDirty()
 	f.counts.Move(from, to)
-	if counts := to != podlife.Gone && !p.dead(); counts != u.counted { // the dead hold up no replacement
+	if counts := to != podlife.Gone && !p.dead() && !u.writtenOff; counts != u.counted { // the dead hold up no replacement
 		u.counted, f.counted = counts, f.counted+plusOrMinus(counts)
 	}
 	if serves := to == podlife.Serving; p.adoptedFrom != "" && serves != (from == podlife.Serving) {
@@ -189,6 +191,13 @@ func (f *function) configure(fn *Function, called bool) {
 	if f.limits != f.asked.within(f.pool.env) {
 		f.applyLimits()
 	}
+}
+
+// setCalled says whether the function's Spec can be had, which at a home depends on its sponsors.
+func (f *function) setCalled(called bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.called = called
 }
 
 // review sets the floor, and has the function and its pods looked at again under the present settings.

@@ -32,6 +32,7 @@ type attempt struct {
 	replaces *pod // an outdated pod that drains once this one serves, or nil
 	fn       Function
 	env      *Environment
+	loader   Specializer
 	mark     backend.Record
 	began    instant // when the wait for a pod did
 	late     bool    // a caller waits, and found no warm pod
@@ -43,11 +44,16 @@ type attempt struct {
 
 // specialize starts loading a function into a warm pod.
 func (m *manager) specialize(f *function, p *pod, l claim.Line) {
-	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, began: m.now}
+	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, loader: f.pool.env.Specializer, began: m.now}
 	a.event = Specialization{Function: f.name, Version: f.version, Environment: f.environment, Pod: p.info.Name}
 	if l == claim.Roll {
 		if a.replaces = f.outdated.Late(); !f.called { // it was adopted, so its Spec is unknown
 			m.fleet.drain(a.replaces, ReasonOutdated)
+			return
+		}
+	}
+	if m.replicas != nil {
+		if a.loader = m.replicas.loads.specializer(f, p); a.loader == nil {
 			return
 		}
 	}
@@ -59,14 +65,17 @@ func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 		defer context.AfterFunc(m.ctx, func() { cancel(ErrClosed) })()
 		// The address goes out only when both have succeeded, so a pod that is recorded as warm
 		// has never served a request.
-		both, ctx := errgroup.WithContext(ctx)
-		both.Go(func() error { return a.timed(ctx, &a.event.Load, a.load) })
-		both.Go(func() error { return a.timed(ctx, &a.event.Mark, a.markClaimed) })
+		both, either := errgroup.WithContext(ctx)
+		both.Go(func() error { return a.timed(either, &a.event.Load, a.load) })
+		both.Go(func() error { return a.timed(either, &a.event.Mark, a.markClaimed) })
 		err := both.Wait()
+		// Another home keeps only a pod that is recorded as serving, so none may have state before that.
+		if a.mark.State = backend.StateServing; err == nil && m.replicas != nil && a.fn.Mode == Stateful {
+			err = a.timed(ctx, &a.event.Mark, a.markClaimed)
+		}
 		m.lock()
-		defer m.mu.Unlock()
+		defer m.unlock()
 		a.finish(err)
-		m.reconcile()
 	})
 }
 
@@ -75,16 +84,13 @@ func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 func (a *attempt) prepare(f *function) context.Context {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	a.fn = Function{
-		Name: f.name, Version: f.version, Environment: f.environment, Spec: f.spec,
-		Concurrency: f.asked.concurrency, MaxPods: f.asked.maxPods, IdleTimeout: f.asked.idleTimeout, Mode: f.asked.mode,
-	}
+	a.fn = f.asFunction(f.asked, f.spec)
 	a.impatience = 2 * time.Second << (2 * f.health.BadPods())
 	values := context.Background()
 	if first := f.waiters.first(); first != nil {
 		values = context.WithoutCancel(first.ctx)
-		if deadline, ok := first.ctx.Deadline(); ok {
-			a.impatience = min(a.impatience, max(time.Until(deadline)/3, 100*time.Millisecond))
+		if first.deadline != 0 {
+			a.impatience = min(a.impatience, max((first.deadline-a.m.now)/3, 100*time.Millisecond))
 		}
 		if a.event.ColdStart = a.line != claim.Roll; a.event.ColdStart {
 			a.began, a.late = max(f.claim.Since, first.since), f.claim.Round != a.m.round
@@ -99,7 +105,7 @@ func (a *attempt) prepare(f *function) context.Context {
 
 func (a *attempt) timed(ctx context.Context, took *time.Duration, work func(context.Context) error) error {
 	began := a.m.clock()
-	defer func() { *took = a.m.clock() - began }()
+	defer func() { *took += a.m.clock() - began }()
 	return work(ctx)
 }
 
@@ -120,10 +126,10 @@ func (a *attempt) markClaimed(ctx context.Context) error {
 // load calls the Specializer, and again for as long as it surely has not started.
 func (a *attempt) load(ctx context.Context) error {
 	timeout := a.env.SpecializeTimeout
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it took longer than Environment.SpecializeTimeout, %v", timeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, tookTooLong(timeout))
 	defer cancel()
 	for began := a.m.clock(); ; {
-		err := callSpecializer(ctx, a.env.Specializer, a.pod.info, a.fn)
+		err := callSpecializer(ctx, a.loader, a.pod.info, a.fn)
 		if !errors.Is(err, ErrNotStarted) || errors.Is(err, ErrBadPod) {
 			return err
 		}
@@ -134,6 +140,10 @@ func (a *attempt) load(ctx context.Context) error {
 			return fmt.Errorf("still failing after %v: %w", waited.Round(time.Millisecond), err)
 		}
 	}
+}
+
+func tookTooLong(timeout time.Duration) error {
+	return fmt.Errorf("it took longer than Environment.SpecializeTimeout, %v", timeout)
 }
 
 // hasAlternative reports whether another pod would serve better. Once its callers have left, a

@@ -18,9 +18,33 @@ type Stats struct {
 	DroppedEvents int64
 	// Environments are sorted by name.
 	Environments []EnvironmentStats
-	// Functions are those with a pod, a waiter, a floor or a remembered failure, sorted by name,
+	// Functions are those with a pod, a loan, a waiter, a floor or a remembered failure, sorted by name,
 	// version and environment.
 	Functions []FunctionStats
+
+	// The rest is zero without [Config.Peers].
+
+	// Shards is how many of the scope's 64 shards of functions this instance is home to.
+	Shards int
+	// Lent counts the loans that other instances have on this one's pods. Borrowed counts the
+	// loans that this one has on theirs.
+	Lent, Borrowed int
+	// FailedOpen counts the pods that stand in for functions whose home cannot answer.
+	FailedOpen int
+	// Peers are the other live instances that have Config.Peers, sorted by id.
+	Peers []PeerStats
+}
+
+// PeerStats describes another replica, as this one sees it.
+type PeerStats struct {
+	// Instance is its id, and Address the host:port that it has published.
+	Instance, Address string
+	// Shards is how many it is home to.
+	Shards int
+	// Closing says that it is giving its shards away.
+	Closing bool
+	// Unreachable is why it has not answered for a few seconds, or empty.
+	Unreachable string
 }
 
 // EnvironmentStats describes one environment. Its counters run from when it was added.
@@ -56,6 +80,10 @@ type FunctionStats struct {
 	MinPods int
 	// Leases counts the leases held now, and Waiters the callers waiting now.
 	Leases, Waiters int
+	// With [Config.Peers], Leases and Waiters are this instance's own callers', wherever the pods
+	// are. Loans counts the loans on this instance's pods, and Borrowed those that this instance
+	// has. Both include the loans that a home makes to itself.
+	Loans, Borrowed int
 	// ColdStarts counts the successful specializations that a caller was waiting for.
 	ColdStarts int64
 	// LastError is why its latest specialization failed, or why its pods keep being lost, or empty.
@@ -94,15 +122,26 @@ func (m *manager) Stats() Stats {
 	for _, p := range m.pools {
 		stats.Environments = append(stats.Environments, p.stats())
 	}
+	if m.replicas != nil {
+		m.replicas.addStats(&stats)
+	}
 	m.mu.Unlock()
 
-	slices.SortFunc(stats.Environments, func(a, b EnvironmentStats) int { return cmp.Compare(a.Name, b.Name) })
+	var functions []FunctionStats
 	for f := range m.cache.all {
-		fn := f.stats(now)
+		if fn := f.stats(now); fn.notable() {
+			functions = append(functions, fn)
+		}
+	}
+	if m.replicas != nil {
+		functions = m.replicas.callers.addStats(functions)
+	}
+	slices.SortFunc(stats.Environments, func(a, b EnvironmentStats) int { return cmp.Compare(a.Name, b.Name) })
+	for _, fn := range functions {
 		i, known := slices.BinarySearchFunc(stats.Environments, fn.Environment, func(env EnvironmentStats, name string) int {
 			return cmp.Compare(env.Name, name)
 		})
-		if known && (fn.Pods != PodCounts{} || fn.Waiters+fn.MinPods > 0 || fn.LastError != "") {
+		if known && fn.notable() {
 			stats.Environments[i].Leases += fn.Leases
 			stats.Environments[i].Waiters += fn.Waiters
 			stats.Functions = append(stats.Functions, fn)
@@ -112,6 +151,15 @@ func (m *manager) Stats() Stats {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
 	})
 	return stats
+}
+
+func (s *FunctionStats) notable() bool {
+	return s.Pods != PodCounts{} || s.Waiters+s.MinPods+s.Borrowed > 0 || s.LastError != ""
+}
+
+func (r *replicas) addStats(s *Stats) {
+	s.Shards, s.Peers = r.node.Keeper.Table().Held(r.node.Self()), r.roster.stats()
+	s.Lent, s.Borrowed, s.FailedOpen = r.lending.count, r.callers.remote, r.homes.failedOpen
 }
 
 func (p *pool) stats() EnvironmentStats {

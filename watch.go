@@ -45,8 +45,7 @@ func (s *presence) keepWatching() {
 		s.watchErr = fmt.Errorf("watch: %w", context.Cause(ctx))
 		m.report.warn("the watch broke", "", "error", context.Cause(ctx))
 		pause := watchPauses.Pause(failures, m.random)
-		m.reconcile()
-		m.mu.Unlock()
+		m.unlock()
 		if !sleep(m.ctx, pause) {
 			return
 		}
@@ -56,10 +55,9 @@ func (s *presence) keepWatching() {
 func handler[T any](s *presence, handle func(T)) func(T) {
 	return func(report T) {
 		s.m.lock()
-		defer s.m.mu.Unlock()
+		defer s.m.unlock()
 		s.member.Heard(s.m.now)
 		handle(report)
-		s.m.reconcile()
 	}
 }
 
@@ -79,16 +77,19 @@ func (s *presence) sawPod(status backend.Status) {
 	if watch, _ := view.Watch(); !fleet.sawPod(status, watch) && view.SawPod(status) {
 		fleet.claimAddress(status.Pod.Address, nil)
 	}
+	s.m.replicas.sawPod(status)
 }
 
 func (s *presence) sawPodGo(name string) {
 	s.m.leftovers.view.PodGone(name)
 	s.m.fleet.sawPodGo(name)
 	s.m.room.stopped(name, s.m.now)
+	s.m.replicas.sawPodGo(name)
 }
 
 func (s *presence) sawHeartbeat(h backend.Heartbeat) {
 	s.m.leftovers.view.SawHeartbeat(s.m.now, h)
+	s.m.replicas.sawHeartbeat(h)
 	if h.Dead && h.Instance == s.member.ID() && s.member.Joined() && s.beating.Err() == nil {
 		s.expelled()
 	}
@@ -96,6 +97,7 @@ func (s *presence) sawHeartbeat(h backend.Heartbeat) {
 
 func (s *presence) sawHeartbeatGo(id string) {
 	s.m.leftovers.view.HeartbeatGone(id)
+	s.m.replicas.review()
 	if id == s.member.ID() {
 		s.beatNow() // the answer settles it
 	}
@@ -107,6 +109,7 @@ func (s *presence) sawAll(struct{}) {
 	m.leftovers.view.Synced(m.now)
 	watch, _ := m.leftovers.view.Watch()
 	m.fleet.sawAll(watch)
+	m.replicas.sawAll(watch)
 	for _, p := range m.pools {
 		p.templates.backendRecovered()
 	}

@@ -22,7 +22,7 @@ func (f *function) tend(p *pod) (reason Reason) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	u, slot, now := &p.use, p.Slot(), f.pool.now
-	if outdated := p.fingerprint() != f.pool.fingerprint() && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
+	if outdated := p.fingerprint() != f.pool.fingerprint() && !f.pool.removed && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
 		if u.place.Remove(); outdated {
 			f.outdated.Append(&u.place)
 		}
@@ -78,6 +78,8 @@ func (f *function) offer(p *pod) (unchanged bool) {
 	slot, pods, now := p.Slot(), f.serving.Counts().Pods, f.pool.now
 	tier, rank := quota.Idle, int64(slot.LastUsed())
 	switch {
+	case p.loans.isPromised():
+		return false
 	case f.limits.mode == Stateful:
 		p.seat.Withdraw()
 		return false
@@ -85,7 +87,7 @@ func (f *function) offer(p *pod) (unchanged bool) {
 		p.seat.Withdraw()
 		p.task.MarkDirtyAt(p.busyUntil())
 		return false
-	case slot.Leases() > 0:
+	case slot.Leases() > 0 && !p.loans.mayBeIdle():
 		p.use.watched = true
 		if f.limits.concurrency < 2 || pods < 2 || slot.HeldUntil() != 0 {
 			p.seat.Withdraw()
@@ -113,6 +115,8 @@ func (f *function) yield(p *pod) bool {
 	case !f.offer(p):
 	case p.Slot().Leases() == 0:
 		f.serving.Remove(p)
+	case p.loans.mayBeIdle():
+		p.loans.want()
 	case pods.Held < pods.Pods/2:
 		f.holdBack(p, f.pool.now+holdInterval)
 		p.seat.Withdraw()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/peers"
 )
 
 var hello = poolmgr.Function{Name: "hello", Environment: "env"}
@@ -99,4 +100,28 @@ func TestACallerLearnsWhyACommandCannotStart(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestReplicasOnOneMachineShareASessionAndPassItOn(t *testing.T) {
+	t.Parallel()
+	dir, session := stateDir(t), poolmgr.Function{Name: "session", Environment: "env", Mode: poolmgr.Stateful}
+	var replicas []poolmgr.Manager
+	for range 3 {
+		cfg := managerConfig(dir, role("runtime"))
+		cfg.Peers = must(peers.New(peers.Config{Listen: "127.0.0.1:0"}))
+		replicas = append(replicas, must(poolmgr.New(t.Context(), cfg)))
+	}
+	pods := map[string]bool{}
+	for ; len(replicas) > 0; replicas = replicas[1:] {
+		for _, m := range replicas {
+			lease := must(m.Acquire(t.Context(), session))
+			pods[lease.Pod().Name] = true
+			lease.Release()
+		}
+		check(replicas[0].Close(t.Context()))
+	}
+	if len(pods) != 1 {
+		t.Errorf("the session had the pods %v", pods)
+	}
+	eventually(t, "no pod is left", func() bool { return len(podsIn(dir)) == 0 })
 }

@@ -20,6 +20,14 @@ func (q *Quota) NewAccount(caps ...*Cap) *Account {
 // HasRoom reports whether one more pod fits under every cap.
 func (a *Account) HasRoom() bool { return (&Want{account: a}).HasRoom() }
 
+// Shed has each of the account's caps that is over its limit give up pods until it no longer is.
+func (a *Account) Shed() {
+	for _, c := range a.caps {
+		c.shedding = c.shedding || c.deepest > Spare
+		c.touch()
+	}
+}
+
 // Starves reports whether a Cold want waits under one of the caps, with no room on its way.
 func (a *Account) Starves() bool {
 	for _, c := range a.caps {
@@ -120,9 +128,27 @@ func (a *Account) Admit(s *Seat, owner any) {
 // Leave says that the pod is about to be deleted, so that a want can count on its room.
 func (s *Seat) Leave() {
 	if !s.left {
-		s.left = true
+		s.setLeft(true)
 		s.Set(leaving, s.account.quota.nextTurn())
 	}
+}
+
+// Stay takes a Leave back. Whoever counted on it looks elsewhere.
+func (s *Seat) Stay() {
+	s.setLeft(false)
+	s.end()
+	s.account.touch()
+}
+
+func (s *Seat) setLeft(left bool) {
+	for _, c := range s.account.caps {
+		if left && !s.left {
+			c.leaving++
+		} else if s.left && !left {
+			c.leaving--
+		}
+	}
+	s.left = left
 }
 
 // Overdue says that the pod's deletion is hanging. Whoever counted on it looks elsewhere.
@@ -136,6 +162,7 @@ func (s *Seat) Free() {
 	for _, c := range s.account.caps {
 		c.used--
 	}
+	s.setLeft(false)
 	s.end()
 	s.account.SetStalled(false)
 	s.account.touch()

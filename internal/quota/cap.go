@@ -14,6 +14,8 @@ type Cap struct {
 	quota       *Quota
 	item        ranked.Item[*Cap]
 	limit, used int
+	leaving     int  // of those used
+	shedding    bool // it has been filled beyond its limit, and is not back at it
 	deepest     Tier
 	lines       [Useless]ranked.Heap[*Want]  // the wants that it holds up
 	offers      [tiers]ranked.Heap[*Account] // by the rank of each one's first offer
@@ -40,14 +42,14 @@ func (c *Cap) Used() int { return c.used }
 
 // CanYield reports whether the cap has an offer that a want of the class could take at once.
 func (c *Cap) CanYield(class Class) bool {
-	offer, _ := c.cheapest(&Want{class: class}, 0)
+	offer, _ := c.cheapest(&Want{class: class}, leaving, 0)
 	return offer != nil && offer.tier <= Spare
 }
 
 func (c *Cap) full() bool { return c.limit != NoLimit && c.used >= c.limit }
 
 func (c *Cap) touch() {
-	if c.front() != nil {
+	if c.shedding = c.shedding && c.limit != NoLimit && c.used > c.limit; c.shedding || c.front() != nil {
 		c.quota.changed.Append(&c.item)
 	} else {
 		c.item.Remove()
@@ -66,11 +68,16 @@ func (c *Cap) front() *Want {
 // match finds the first want that still lacks room and can reach an offer. With none, the cap
 // rests until something changes.
 func (c *Cap) match(now time.Duration) Step {
+	if c.shedding && c.used-c.leaving > c.limit {
+		if offer, _ := c.cheapest(&Want{class: Session}, Spare, now); offer != nil {
+			return Step{Offer: offer}
+		}
+	}
 	lookAgain := false
 	for class := range Refill {
 		for w := range c.lines[class].All() {
 			if !w.covered() {
-				offer, tooSoon := c.cheapest(w, now)
+				offer, tooSoon := c.cheapest(w, leaving, now)
 				if offer != nil && offer.tier == Busy {
 					c.busyAt = now + pace
 				}
@@ -93,13 +100,13 @@ func (c *Cap) match(now time.Duration) Step {
 	return Step{}
 }
 
-// cheapest returns the offer that a want may take, or else whether time alone could bring one.
-func (c *Cap) cheapest(w *Want, now time.Duration) (offer *Offer, tooSoon bool) {
+// cheapest returns the offer that a want may take, from a tier on, or else whether time alone could bring one.
+func (c *Cap) cheapest(w *Want, first Tier, now time.Duration) (offer *Offer, tooSoon bool) {
 	spare := reach[w.class].spare
 	if c.deepest == Spare {
 		spare = max(spare, Adopt)
 	}
-	for tier := range min(reach[w.class].tier, c.deepest) + 1 {
+	for tier := first; tier <= min(reach[w.class].tier, c.deepest); tier++ {
 		switch rank, ok := c.offers[tier].FirstRank(); {
 		case !ok, tier == Spare && rank > SpareRank(spare):
 		case tier == Idle && now-time.Duration(rank) < w.idleTime(),

@@ -92,7 +92,7 @@ type Quota struct {
 
 // A Step is what the caller must do before it calls Next again.
 type Step struct {
-	Want *Want
+	Want *Want // nil if a cap is shedding
 	// Offer is nil if the want has room for one pod. Otherwise the caller gives up the offer's
 	// pod, or corrects the offer if it is out of date.
 	Offer *Offer
@@ -109,7 +109,7 @@ func (q *Quota) Next(now time.Duration, mayYield bool) (Step, bool) {
 		switch {
 		case changed != nil:
 			changed.item.Remove()
-			if w := changed.front(); w != nil && changed.full() {
+			if w := changed.front(); changed.shedding || w != nil && changed.full() {
 				q.crowded.Append(&changed.item)
 			} else if w != nil {
 				w.putForward()
@@ -124,7 +124,7 @@ func (q *Quota) Next(now time.Duration, mayYield bool) (Step, bool) {
 			ready.queue(ready.turn)
 		case crowded != nil && mayYield:
 			switch step := crowded.match(now); {
-			case step.Want == nil:
+			case step.Offer == nil:
 			case step.Offer.tier == leaving:
 				step.Offer.seat.promise(step.Want)
 			default:

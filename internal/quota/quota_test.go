@@ -455,3 +455,26 @@ func TestBusyPodsYieldOneAtATime(t *testing.T) {
 		w.now, _ = w.quota.Deadline()
 	}
 }
+
+func TestACapThatWasOverfilledShedsItsCheapestPodsAndNoMore(t *testing.T) {
+	w := newWorld(t, nil, 1)
+	w.caps[0].limitTo(2)
+	for rank := range int64(4) {
+		w.admit(w.accounts[0]).offer(Idle, rank)
+	}
+	if _, ok := w.quota.Next(w.now, true); ok {
+		t.Fatal("a cap that was merely lowered sheds")
+	}
+	w.accounts[0].Shed()
+	var shed []int64
+	for step, ok := w.quota.Next(w.now, true); ok; step, ok = w.quota.Next(w.now, true) {
+		p := step.Offer.Owner.(*modelPod)
+		shed = append(shed, p.rank)
+		if p.leave(); len(shed) == 1 { // it turns out to be busy
+			p.seat.Stay()
+		}
+	}
+	if want := []int64{0, 1, 2}; !slices.Equal(shed, want) {
+		t.Errorf("it asked for the pods %v, want %v", shed, want)
+	}
+}

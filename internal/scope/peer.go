@@ -3,6 +3,7 @@ package scope
 import (
 	"cmp"
 	"errors"
+	"iter"
 	"maps"
 	"slices"
 	"time"
@@ -73,6 +74,17 @@ func (v *View) HeartbeatGone(id string) {
 func (v *View) EchoedAt() time.Duration {
 	since, _ := v.silence(v.peer(v.member.id))
 	return since
+}
+
+// Alive reports whether an instance has a heartbeat, and is not known to be old.
+func (v *View) Alive(id string) bool {
+	p := v.peers[id]
+	return p != nil && p.beat != 0 && p.deadAt == 0
+}
+
+// Owned yields an instance's pods.
+func (v *View) Owned(id string) iter.Seq[*Pod] {
+	return cmp.Or(v.peers[id], new(peer)).pods.Values()
 }
 
 // HasSuccessor reports whether a live peer would adopt what this instance offers.

@@ -126,6 +126,13 @@ func (v *View) Reconsider(environment string) {
 	}
 }
 
+// ReconsiderAll makes steps of all parked pods.
+func (v *View) ReconsiderAll() {
+	for _, environment := range slices.Sorted(v.parked.Keys()) {
+		v.Reconsider(environment)
+	}
+}
+
 // Evict keeps the pods that others have for a function's versions, or for all of them, from being adopted.
 func (v *View) Evict(name string, versions []string) {
 	for _, p := range byName(v.byFunction.Get(name)) {
@@ -199,7 +206,7 @@ func (v *View) Written(p *Pod, basis backend.Record, err error) {
 func (v *View) Elsewhere(s Session, now time.Duration) (found *Pod, wait bool) {
 	for _, p := range byName(v.byFunction.Get(s.Name)) {
 		owner, state := p.owner, p.Status.Record.State
-		if !p.Stateful() || p.session() != s || !p.sound() || owner.id == v.member.id {
+		if !p.Stateful() || p.session() != s || !p.sound() || owner.id == v.member.id || p.Details.Term != 0 && v.own.Peers != nil { // its shard's holder has that
 			continue
 		}
 		live := owner.deadAt == 0 && (state == backend.StateSpecializing || state == backend.StateServing)

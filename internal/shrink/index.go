@@ -1,6 +1,7 @@
 package shrink
 
 import (
+	"iter"
 	"maps"
 	"slices"
 )
@@ -23,6 +24,9 @@ func (x *Index[K, V]) Remove(k K, v V) {
 		x.sets.Delete(k)
 	}
 }
+
+// Keys yields the keys that have a value.
+func (x *Index[K, V]) Keys() iter.Seq[K] { return maps.Keys(x.sets.items) }
 
 // Get returns a copy of a key's set, in no set order.
 func (x *Index[K, V]) Get(k K) []V { return slices.Collect(maps.Keys(x.sets.Get(k))) }

@@ -15,7 +15,7 @@ type Slot[P any] struct {
 
 	ready, usable      bool
 	spent              bool // single-use, and used
-	leases             int
+	leases, standing   int32
 	lastUsed, lookedUp time.Duration
 	heldUntil          time.Duration
 }
@@ -30,7 +30,10 @@ func (s *Slot[P]) Ready() bool { return s.ready }
 func (s *Slot[P]) Spent() bool { return s.spent }
 
 // Leases returns the number that are held.
-func (s *Slot[P]) Leases() int { return s.leases }
+func (s *Slot[P]) Leases() int { return int(s.leases) }
+
+// Standing returns how many of those are standing loans.
+func (s *Slot[P]) Standing() int { return int(s.standing) }
 
 // LastUsed returns when a request last began or ended.
 func (s *Slot[P]) LastUsed() time.Duration { return s.lastUsed }
@@ -97,12 +100,35 @@ func (s *Set[P]) Take(now time.Duration, lookup bool) P {
 // Touch notes a request that holds no lease.
 func (s *Set[P]) Touch(p P, now time.Duration) { p.Slot().lastUsed, p.Slot().lookedUp = now, now }
 
-// Release ends one of a pod's leases.
+// Enter counts a lease that another instance gave, whether or not the pod has room.
+func (s *Set[P]) Enter(p P) {
+	s.leases++
+	p.Slot().leases++
+	s.refresh(p.Slot())
+}
+
+// Stand says that n more of a pod's leases are standing loans. One stands for any number of
+// requests, so under a limit its pod has no room.
+func (s *Set[P]) Stand(p P, n int) {
+	p.Slot().standing += int32(n)
+	s.refresh(p.Slot())
+}
+
+// Used takes in another instance's word on when a pod was used, and looked up.
+func (s *Set[P]) Used(p P, at, lookedUp time.Duration) {
+	slot := p.Slot()
+	slot.lastUsed, slot.lookedUp = max(slot.lastUsed, at), max(slot.lookedUp, lookedUp)
+}
+
+// Forget puts a pod's last use back to an earlier time.
+func (s *Set[P]) Forget(p P, at time.Duration) { p.Slot().lastUsed = at }
+
+// Release ends one of a pod's leases, which was last used at the given time.
 func (s *Set[P]) Release(p P, now time.Duration) {
 	slot := p.Slot()
 	s.leases--
 	slot.leases--
-	slot.lastUsed = now
+	slot.lastUsed = max(slot.lastUsed, now)
 	s.refresh(slot)
 }
 
@@ -161,7 +187,7 @@ func (s *Set[P]) refresh(slot *Slot[P]) {
 	usable := slot.InService() && slot.ready && !slot.spent
 	s.usable += count(usable) - count(slot.usable)
 	slot.usable = usable
-	if usable && slot.heldUntil == 0 && (s.concurrency == 0 || slot.leases < s.concurrency) {
+	if usable && slot.heldUntil == 0 && (s.concurrency == 0 || slot.standing == 0 && slot.Leases() < s.concurrency) {
 		s.open.Set(&slot.open, slot.place.Rank())
 	} else {
 		slot.open.Remove()

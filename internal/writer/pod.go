@@ -63,9 +63,6 @@ func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backe
 	for {
 		status, err := w.send(ctx, c)
 		w.mu.Lock()
-		if err == nil {
-			p.stored = record
-		}
 		c.failures++
 		pause := markPauses.Pause(c.failures, w.random)
 		w.mu.Unlock()
@@ -78,6 +75,13 @@ func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backe
 			return status, err
 		}
 	}
+}
+
+// Stored returns the latest record that the backend has confirmed.
+func (w *Writer) Stored(p *Pod) backend.Record {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return p.stored
 }
 
 func (p *Pod) update(record backend.Record) *call {
@@ -115,9 +119,7 @@ func (w *Writer) finish(c *call, result Result) {
 	case c.op == Create:
 		p.creating = false
 	case c.op == Update:
-		if p.updating = false; result.Err == nil {
-			p.stored = c.record
-		}
+		p.updating = false
 	}
 	w.advance(p)
 }

@@ -174,6 +174,11 @@ func (w *Writer) send(ctx context.Context, c *call) (status backend.Status, err 
 		err = w.backend.CreatePod(ctx, backend.CreateRequest{Scope: w.scope, Name: c.pod.name, Template: c.template, Record: c.record})
 	case Update:
 		status, err = w.backend.UpdatePod(ctx, backend.UpdateRequest{Scope: w.scope, Name: c.pod.name, If: c.when, Record: c.record})
+		if err == nil {
+			w.mu.Lock()
+			c.pod.stored = c.record
+			w.mu.Unlock()
+		}
 	case Delete:
 		err = w.backend.DeletePod(ctx, backend.DeleteRequest{Scope: w.scope, Name: c.pod.name, If: c.when})
 	}

@@ -1,0 +1,200 @@
+package poolmgr
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/loan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/shard"
+	"github.com/poolmgr/poolmgr/internal/shrink"
+)
+
+// lending does what borrowers ask of a home. An ask becomes a waiter, and a loan a lease.
+type lending struct {
+	*replicas
+	lingering shrink.Index[string, *pod] // by function name: see loans.lingers
+	count     int                        // of loans to other instances
+}
+
+// A pendingCall is a borrower's call, which is done when some pods have got far enough.
+type pendingCall struct {
+	call   loan.Event
+	lender *loan.Lender
+	pods   int
+}
+
+func (c *pendingCall) podDone() {
+	if c.pods--; c.pods == 0 {
+		c.lender.Done(c.call)
+	}
+}
+
+func (ln *lending) event(e loan.Event) {
+	switch e.Kind {
+	case loan.Asked:
+		ln.asked(e.Entry, &e.Message)
+	case loan.Held:
+		ln.held(e.Entry, e.Message.Function)
+	case loan.Reported, loan.Ended, loan.WrittenOff:
+		if l, ok := e.Entry.Owner.(*lent); ok {
+			ln.changed(l, e)
+		}
+	case loan.Floored:
+		ln.floored(e.From, &e.Message)
+	case loan.Clocked:
+		if p := ln.pod(e.Message.Pod.Name, e.Message.Shard); p != nil {
+			p.loans.clocked(&e.Message)
+		}
+	case loan.Called, loan.Repeated:
+		if e.Message.Kind == loan.Note {
+			ln.noted(e)
+		} else {
+			ln.evict(e)
+		}
+	}
+}
+
+// pod returns a pod that can have loans in a shard, or nil.
+func (ln *lending) pod(name string, s int) *pod {
+	if p := ln.m.fleet.pods.Get(name); p != nil && p.loans != nil && p.loans.shard == s && p.life.State() >= podlife.Serving {
+		return p
+	}
+	return nil
+}
+
+// admit returns a borrower's function, and makes the call's limits its own.
+func (ln *lending) admit(borrower string, terms *loan.Function) (*function, error) {
+	fn, err := lentFunction(terms)
+	if err != nil {
+		return nil, err
+	}
+	f, err := ln.m.admitTo(ln.catalog.pool(fn.Environment), &fn)
+	if err == nil {
+		f.lastCaller = borrower
+	}
+	return f, err
+}
+
+func (ln *lending) asked(e *loan.Entry, ask *loan.Message) {
+	l := &lent{entry: e, asked: limitsOf(ask.Function)}
+	l.waiter = &waiter{ctx: context.Background(), existingOnly: ask.ExistingOnly, borrower: e.Borrower}
+	if ask.Patience > 0 {
+		l.waiter.deadline = ln.m.now + ask.Patience
+	}
+	l.waiter.notify = func(p *pod, err error) {
+		switch l.waiter = nil; {
+		case p != nil:
+			ln.node.Lender.Grant(e, (*loan.Pod)(&p.info), p.function.limits.concurrency == 0)
+			p.loans.add(l)
+		case !errors.Is(err, errMoved): // or else the borrower asks the next holder
+			ln.node.Lender.Refuse(e, failureOf(err))
+		}
+	}
+	var err error
+	if l.function, err = ln.admit(e.Borrower, ask.Function); err == nil {
+		err = l.function.enqueue(l.waiter)
+	}
+	if e.Owner = l; err != nil {
+		l.waiter.notify(nil, err)
+	}
+}
+
+// held counts a loan from before the present term or stream. Terms is nil if it is only presumed.
+func (ln *lending) held(e *loan.Entry, terms *loan.Function) {
+	p := ln.pod(e.Pod, e.Shard)
+	if p == nil {
+		ln.node.Lender.Recall(e, nil)
+		return
+	}
+	l := &lent{entry: e, function: p.function}
+	if e.Owner = l; terms != nil {
+		l.asked, p.function.lastCaller = limitsOf(terms), cmp.Or(p.function.lastCaller, e.Borrower)
+		p.function.setCalled(true)
+	}
+	p.loans.enter(l)
+}
+
+func (ln *lending) changed(l *lent, e loan.Event) {
+	switch {
+	case l.waiter != nil:
+		l.function.giveUp(l.waiter, errMoved)
+	case l.pod == nil:
+	case e.Kind == loan.Reported:
+		l.pod.loans.reported(l, &e.Message)
+	case e.Kind == loan.WrittenOff:
+		l.pod.loans.writeOff()
+		l.pod.loans.end(l, 0)
+	default:
+		l.pod.loans.end(l, min(e.Message.IdleFor, format.Longest))
+	}
+}
+
+// floored keeps a function's floor at the highest that a borrower has set.
+func (ln *lending) floored(from string, m *loan.Message) {
+	f := ln.m.cache.find(keyOf(m.Function.Key))
+	if m.Count > 0 && (!m.Again || f == nil || !f.inUse()) { // an old call must not bring its limits back
+		var err error
+		if f, err = ln.admit(from, m.Function); err != nil {
+			ln.m.report.warn("a floor was not set", m.Function.Environment, "function", m.Function.Name, "instance", from, "error", err)
+		}
+	}
+	if _, floor := ln.node.Lender.Sponsor(m.Function.Key); f != nil && f.limits.mode != Stateful && m.Shard != loan.Own {
+		f.review(floor)
+	}
+}
+
+// noted takes in what a borrower knows of a pod.
+func (ln *lending) noted(call loan.Event) {
+	m, note := ln.m, &call.Message
+	defer ln.node.Lender.Done(call)
+	if note.Pod == nil {
+		return
+	}
+	switch p := ln.pod(note.Pod.Name, note.Shard); {
+	case p == nil:
+	case note.Discard:
+		m.fleet.blame(p, nil)
+		m.fleet.drain(p, ReasonDiscarded)
+	case note.Failure != nil:
+		m.fleet.blame(p, errors.New(note.Failure.Text))
+		m.fleet.drain(p, ReasonLost)
+	default:
+		p.loans.lookedUp(note.BusyFor)
+	}
+}
+
+// evict carries out an Evict or an Await: as the function's home, or in shard Own for what any instance has.
+func (ln *lending) evict(call loan.Event) {
+	m, request := ln.m, &call.Message
+	name, versions := request.Function.Name, []string{request.Function.Version}
+	if request.All {
+		versions = nil
+	}
+	if call.Kind == loan.Called && request.Kind == loan.Evict {
+		if request.Shard == loan.Own {
+			ln.callers.evict(request)
+			m.leftovers.view.Evict(name, versions)
+		}
+		if request.Shard != loan.Own || ln.homes.state(shard.Of(name)) == shard.Away {
+			m.drainVersions(name, versions)
+		}
+	}
+	done := &pendingCall{call: call, lender: ln.node.Lender, pods: 1}
+	for _, p := range ln.lingering.Get(name) {
+		if p.loans.shard == request.Shard && request.Covers(p.function.wire()) {
+			done.pods++
+			p.loans.calls = append(p.loans.calls, done)
+			p.task.MarkDirty()
+		}
+	}
+	done.podDone()
+}
+
+// lingers reports whether one of a function's old pods could still be handed out.
+func (ln *lending) lingers(f *function) bool {
+	return slices.ContainsFunc(ln.lingering.Get(f.name), func(p *pod) bool { return p.function == f })
+}

@@ -1,0 +1,200 @@
+package poolmgr
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/loan"
+	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/shard"
+)
+
+// This file is the calls that concern the whole scope with Config.Peers, and the one instance without.
+
+// A Listing is one function version that has pods.
+type Listing struct {
+	// Name, Version and Environment identify the function.
+	Name, Version, Environment string
+	// Mode is the function's.
+	Mode Mode
+	// Home is the instance that gives it pods, as in [Stats.Instance].
+	Home string
+	// Pods are sorted by name.
+	Pods []ListedPod
+}
+
+// A ListedPod is one pod of a function.
+type ListedPod struct {
+	// Name is the pod's, and Instance is its owner's id.
+	Name, Instance string
+	// Address is its host:port. Send requests only to what Acquire or Lookup returns.
+	Address string
+	// State is what its record says. A pod that has just loaded is recorded as specializing for a moment more.
+	State backend.State
+}
+
+// A scopeCall is an Evict that several instances carry out.
+type scopeCall struct {
+	pending int
+	err     error
+	done    chan struct{}
+}
+
+func (c *scopeCall) finished(err error) {
+	c.err = cmp.Or(c.err, err)
+	if c.pending--; c.pending == 0 {
+		close(c.done)
+	}
+}
+
+func (m *manager) Evict(name string, versions ...string) { m.evict(name, versions, loan.Evict) }
+
+func (m *manager) EvictAndWait(ctx context.Context, name string, versions ...string) error {
+	err := cmp.Or(m.checkOpen(ctx), checkName("the function's name", name))
+	if err == nil {
+		call := m.evict(name, versions, loan.Evict, loan.Await)
+		select {
+		case <-call.done:
+			err = call.err
+		case <-m.done:
+			err = ErrClosed
+		case <-ctx.Done():
+			err = m.explainEviction(name, call, ctx.Err())
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("poolmgr: evicting function %.256q: %w", name, err)
+	}
+	return nil
+}
+
+func (m *manager) checkOpen(ctx context.Context) error {
+	if ctx == nil {
+		return errNilContext
+	}
+	m.lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return ErrClosed
+	}
+	return ctx.Err()
+}
+
+// evict starts an eviction: at the function's home, and at every instance for its floors, its
+// loans and the pods that have failed open. To wait is a call of its own, which is harmless to repeat.
+func (m *manager) evict(name string, versions []string, kinds ...loan.Kind) *scopeCall {
+	m.lock()
+	defer m.unlock()
+	call := &scopeCall{pending: 1, done: make(chan struct{})}
+	defer call.finished(nil)
+	if m.replicas == nil {
+		m.drainVersions(name, versions)
+		m.leftovers.view.Evict(name, versions)
+		return call
+	}
+	all := len(versions) == 0
+	if all {
+		versions = []string{""}
+	}
+	for _, version := range versions {
+		if checkName("", name) != nil || checkText("", version) != nil {
+			continue // no such function can exist
+		}
+		borrower, function := m.replicas.node.Borrower, &loan.Function{Key: key{name: name, version: version}.clone().wire()}
+		for _, kind := range kinds {
+			request := loan.Message{Kind: kind, Function: function, All: all}
+			borrower.Call(shard.Of(name), call, request)
+			borrower.Call(loan.Own, call, request)
+			call.pending += 2 + borrower.Broadcast(call, request)
+		}
+	}
+	return call
+}
+
+func (m *manager) drainVersions(name string, versions []string) {
+	for _, f := range m.cache.named(name, versions) {
+		m.fleet.drainAll(f.reset(), ReasonEvicted)
+	}
+}
+
+// explainEviction tells a caller who gives up what it was waiting for. The eviction goes on.
+func (m *manager) explainEviction(name string, call *scopeCall, ended error) error {
+	m.lock()
+	defer m.mu.Unlock()
+	if call.pending == 0 {
+		return call.err
+	}
+	r := m.replicas
+	home, _ := r.node.Borrower.Home(shard.Of(name))
+	what := "its home, " + r.roster.name(home) + ", to get its pods back"
+	for _, member := range r.node.Members() {
+		if !r.node.Borrower.Reachable(member.ID) {
+			what = r.roster.name(member.ID) + ", which does not answer"
+		}
+	}
+	return withTrouble(fmt.Errorf("waiting for %s: %w", what, ended), m.presence.err())
+}
+
+func (m *manager) List(ctx context.Context) ([]Listing, error) {
+	pods, home, err := m.listPods(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("poolmgr: listing scope %q: %w", m.cfg.Scope, err)
+	}
+	slices.SortFunc(pods, func(a, b backend.Status) int {
+		x, y := &a.Record, &b.Record
+		return cmp.Or(cmp.Compare(x.Function, y.Function), cmp.Compare(x.Version, y.Version), cmp.Compare(x.Environment, y.Environment), cmp.Compare(a.Pod.Name, b.Pod.Name))
+	})
+	var listings []Listing
+	var last key
+	for _, p := range pods {
+		r := p.Record
+		if r.Function == "" || p.Phase >= backend.Failed {
+			continue
+		}
+		if k := (key{r.Function, r.Version, r.Environment}); k != last {
+			last, listings = k, append(listings, Listing{Name: k.name, Version: k.version, Environment: k.environment, Home: home(k.name)})
+		}
+		l := &listings[len(listings)-1]
+		if details, _ := format.DecodePod(r.Details); len(l.Pods) == 0 || r.State == backend.StateServing {
+			fn, _ := recordedFunction(r, details)
+			l.Mode = fn.Mode
+		}
+		l.Pods = append(l.Pods, ListedPod{Name: p.Pod.Name, Instance: r.Owner, Address: p.Pod.Address, State: r.State})
+	}
+	return listings, nil
+}
+
+// listPods returns the scope's pods from the store, or without Peers the instance's own, and each name's home.
+func (m *manager) listPods(ctx context.Context) (pods []backend.Status, home func(name string) string, err error) {
+	if err := m.checkOpen(ctx); err != nil {
+		return nil, nil, err
+	}
+	if r := m.replicas; r != nil {
+		var table shard.Table
+		if pods, _, err = r.homes.store.List(ctx, m.cfg.Scope); err == nil {
+			table, err = r.homes.read(ctx)
+		}
+		if err != nil && ctx.Err() != nil {
+			err = fmt.Errorf("%w: %v", ctx.Err(), err)
+		}
+		return pods, func(name string) string { return table.Shards[shard.Of(name)].Holder }, err
+	}
+	m.lock()
+	defer m.mu.Unlock()
+	for p := range m.fleet.pods.Values() {
+		status := backend.Status{Pod: p.info, Record: p.record, Phase: p.status.Phase}
+		switch p.life.State() {
+		case podlife.Serving:
+			status.Record.State = backend.StateServing
+		case podlife.Draining, podlife.Deleting:
+			status.Record.State = backend.StateDraining
+		}
+		pods = append(pods, status)
+	}
+	self := m.presence.member.ID()
+	return pods, func(string) string { return self }, nil
+}

@@ -1,0 +1,131 @@
+package poolmgr_test
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/backend"
+)
+
+// This file is the calls that reach every replica.
+
+func TestEvictReachesEveryReplica(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, c := w.trio(poolmgr.Config{})
+		f, other := a.homed(fn("f")), a.homed(fn("f"))
+		other.Version = "2"
+		must(w, b.SetMinPods(f, 2))
+		held, kept := b.acquire(f), b.call(other)
+		b.peers.SetDelay(100 * time.Millisecond)
+		b.conn.SetLag(5 * time.Second)
+		must(w, c.EvictAndWait(w.Context(), f.Name, ""))
+		differ(w, "pods", b.call(f), held.Pod().Name)
+		equal(w, "the other version", b.atOnce(other), kept)
+		pass(time.Minute)
+		w.wantExists(held.Pod().Name, true)
+		held.Release()
+		pass(time.Second)
+		w.wantPods(f.Name, 2)
+		c.Evict(f.Name)
+		pass(time.Second)
+		w.wantPods(f.Name, 0)
+	})
+}
+
+func TestAnEvictionOutlivesItsCallersPatienceAndTheHome(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{Logger: unlogged})
+		f := a.homed(session("f"))
+		pod, home := b.call(f), a.id()
+		a.crash()
+		ctx, cancel := context.WithTimeout(w.Context(), 5*time.Second)
+		defer cancel()
+		wantError(w, b.EvictAndWait(ctx, f.Name), context.DeadlineExceeded, home, "does not answer")
+		differ(w, "pods", b.call(f), pod)
+	})
+}
+
+func TestEvictAndWaitAndListWorkWithAndWithoutPeers(t *testing.T) {
+	for _, peers := range []bool{false, true} {
+		inSubworld(t, fmt.Sprint("peers ", peers), func(w *world) {
+			start := w.start
+			if peers {
+				start = w.replica
+			}
+			a, b := start(poolmgr.Config{}), start(poolmgr.Config{})
+			pass(10 * time.Second)
+			f, g := session("f"), fn("g")
+			if peers {
+				f, g = b.homed(f), a.homed(g)
+			}
+			held, other := a.acquire(g), b.acquire(f)
+			pass(time.Second)
+			listing := func(f poolmgr.Function, home *instance, l *poolmgr.Lease, state backend.State) poolmgr.Listing {
+				return poolmgr.Listing{Name: f.Name, Environment: "env", Mode: f.Mode, Home: home.id(), Pods: []poolmgr.ListedPod{{Name: l.Pod().Name, Instance: home.id(), Address: l.Address(), State: state}}}
+			}
+			must(w, a.EvictAndWait(w.Context(), g.Name))
+			want := []poolmgr.Listing{listing(f, b, other, backend.StateServing), listing(g, a, held, backend.StateDraining)}
+			if !peers {
+				want = want[1:]
+			}
+			got, err := a.List(w.Context())
+			must(w, err)
+			equal(w, "listing", got, want)
+
+			wantError(w, a.EvictAndWait(w.Context(), ""), poolmgr.ErrInvalid, "name")
+			wantError(w, a.EvictAndWait(nil, "f"), poolmgr.ErrInvalid, "context") //nolint:staticcheck // that is the test
+			held.Release()
+			a.close()
+			wantError(w, a.EvictAndWait(w.Context(), "f"), poolmgr.ErrClosed)
+			_, err = a.List(w.Context())
+			wantError(w, err, poolmgr.ErrClosed)
+		})
+	}
+}
+
+func TestAFloorIsTheHighestThatALiveReplicaHasSet(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, c := w.trio(poolmgr.Config{})
+		f := a.homed(fn("f"))
+		must(w, b.SetMinPods(f, 2))
+		must(w, c.SetMinPods(f, 3))
+		pass(time.Hour)
+		w.wantPods(f.Name, 3)
+		c.crash()
+		pass(time.Hour)
+		w.wantPods(f.Name, 2)
+		a.close()
+		pass(time.Hour)
+		w.wantPods(f.Name, 2)
+		equal(w, "loads", w.loads(), 3)
+		must(w, b.SetMinPods(f, 0))
+		pass(time.Hour)
+		w.wantPods(f.Name, 0)
+	})
+}
+
+func TestAFloorThatIsSentAgainBringsNoOldLimitsBack(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, c := w.trio(poolmgr.Config{})
+		f := a.homed(limited("f", 0, 5))
+		must(w, b.SetMinPods(f, 1))
+		f.Concurrency, f.MaxPods = 1, 1
+		c.acquire(f)
+		call := c.begin(f)
+		b.peers.BreakStreams()
+		pass(5 * time.Second)
+		defer call.cancel()
+		call.wantWaiting()
+	})
+}
+
+func TestSetMinPodsInTheWrongModeIsRefused(t *testing.T) {
+	withAndWithoutPeers(t, func(w *world, start starter) {
+		a := start(poolmgr.Config{Logger: unlogged})
+		a.call(session("f"))
+		wantError(w, a.SetMinPods(fn("f"), 2), poolmgr.ErrInvalid)
+	})
+}

@@ -1,0 +1,98 @@
+package poolmgr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/loan"
+)
+
+// This file is how functions and errors pass between instances, in messages and in records.
+
+// maxErrorText bounds the characters of an error's text in a message.
+const maxErrorText = 4096
+
+// sentinels are the errors that keep their identity. A message names each by its text.
+var sentinels = []error{
+	ErrClosed, ErrInvalid, ErrUnknownEnvironment, ErrOverloaded, ErrCannotStart, ErrLoadFailed, ErrNoPod, ErrPodElsewhere, ErrPodLost,
+	ErrNotStarted, ErrBadPod, backend.ErrNotFound, backend.ErrConflict, backend.ErrRefused, context.Canceled, context.DeadlineExceeded,
+}
+
+// A remoteError is an error from another instance.
+type remoteError struct {
+	text   string
+	causes []error
+}
+
+func (e *remoteError) Error() string   { return e.text }
+func (e *remoteError) Unwrap() []error { return e.causes }
+
+func failureOf(err error) *loan.Failure {
+	if err == nil {
+		return nil
+	}
+	f := &loan.Failure{Text: fmt.Sprintf("%.*s", maxErrorText, err.Error()), Err: err}
+	for _, sentinel := range sentinels {
+		if errors.Is(err, sentinel) {
+			f.Sentinels = append(f.Sentinels, sentinel.Error())
+		}
+	}
+	return f
+}
+
+func errorOf(f *loan.Failure) error {
+	if f == nil {
+		return nil
+	} else if f.Err != nil {
+		return f.Err
+	}
+	named := slices.DeleteFunc(slices.Clone(sentinels), func(err error) bool { return !slices.Contains(f.Sentinels, err.Error()) })
+	return &remoteError{f.Text, named}
+}
+
+func (k key) wire() loan.Key {
+	return loan.Key{Name: k.name, Version: k.version, Environment: k.environment}
+}
+
+func keyOf(k loan.Key) key { return key{k.Name, k.Version, k.Environment} }
+
+// termsOf returns what a borrower tells a home of a function: its limits, with the borrower's own defaults.
+func termsOf(k key, asked limits, p *pool) loan.Function {
+	l := asked.within(p.env)
+	return loan.Function{
+		Key: k.wire(), Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: min(l.idleTimeout, format.Longest), Mode: int(l.mode),
+		Exact: l.mode == Stateful || asked.maxPods != 0 || p.capsFunctions,
+	}
+}
+
+// lentFunction is the reverse of termsOf.
+func lentFunction(t *loan.Function) (Function, error) {
+	fn := Function{
+		Name: t.Name, Version: t.Version, Environment: t.Environment,
+		Concurrency: t.Concurrency, MaxPods: t.MaxPods, IdleTimeout: t.IdleTimeout, Mode: Mode(t.Mode),
+	}
+	if fn.Mode == Stateful && fn.MaxPods > 1 {
+		fn.MaxPods = 0 // it is the environment's default
+	}
+	return fn, fn.validate()
+}
+
+func limitsOf(t *loan.Function) limits {
+	fn, _ := lentFunction(t)
+	return fn.limits()
+}
+
+// recordedFunction returns the function that a pod serves, and false if its record cannot be trusted.
+func recordedFunction(r backend.Record, d format.Pod) (Function, bool) {
+	var mode Mode
+	unknown := mode.UnmarshalText([]byte(d.Mode))
+	fn, err := lentFunction(&loan.Function{
+		Key:         loan.Key{Name: r.Function, Version: r.Version, Environment: r.Environment},
+		Concurrency: d.Concurrency, MaxPods: d.MaxPods, IdleTimeout: d.IdleTimeout, Mode: int(mode),
+	})
+	return fn, unknown == nil && err == nil
+}
