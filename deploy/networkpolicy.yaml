@@ -20,7 +20,8 @@ spec:
         - port: 8888 # the runtime
         - port: 8889 # the loader
 ---
-# Anyone may call a function. Functions may not read the router's stats and metrics.
+# Anyone may call a function. Functions may not read the router's stats and metrics, and only
+# the router's own replicas reach each other.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -42,3 +43,9 @@ spec:
                 values: [poolmgr-functions]
       ports:
         - port: admin
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: router
+      ports:
+        - port: peers

@@ -4,7 +4,7 @@ metadata:
   name: router
   namespace: poolmgr-router
 spec:
-  replicas: 2
+  replicas: 3
   strategy:
     rollingUpdate:
       maxSurge: 1
@@ -38,6 +38,7 @@ spec:
           args:
             - -addr=:8080
             - -admin-addr=:9090
+            - -peers-addr=:8082
             - -functions=/functions
             - -backend=kube
             - -namespace=poolmgr-functions
@@ -53,6 +54,8 @@ spec:
               containerPort: 8080
             - name: admin
               containerPort: 9090
+            - name: peers
+              containerPort: 8082
           readinessProbe:
             httpGet:
               path: /healthz

@@ -72,7 +72,7 @@ func (c *Collector) prune(stats poolmgr.Stats) {
 // Describe implements [prometheus.Collector].
 func (c *Collector) Describe(ch chan<- *prometheus.Desc) {
 	// Every metric is there for any environment, once a pod has been removed.
-	example := poolmgr.Stats{Environments: []poolmgr.EnvironmentStats{{}}}
+	example := poolmgr.Stats{Shards: 1, Environments: []poolmgr.EnvironmentStats{{}}}
 	for _, m := range report(example, func(string) *tally { return &tally{removed: map[poolmgr.Reason]int64{"": 0}} }) {
 		ch <- m.Desc()
 	}

@@ -156,3 +156,43 @@ func TestACollectorWithNoManagerReportsNothing(t *testing.T) {
 		t.Error(text)
 	}
 }
+
+func TestAScrapeOfAReplicaShowsItsPeersShardsAndLoans(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pods, c := fake.New(), new(Collector)
+		var links []*fake.Peers
+		var m poolmgr.Manager
+		for range 2 {
+			links = append(links, pods.Peers())
+			replica, err := poolmgr.New(t.Context(), poolmgr.Config{
+				Backend: pods, Peers: links[len(links)-1], Environments: []poolmgr.Environment{{Name: "python"}},
+				Specializer: poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil }),
+			})
+			if m = replica; err != nil {
+				t.Fatal(err)
+			}
+			defer replica.Close(context.Background())
+		}
+		c.SetManager(m)
+		call := func(name string) { // both names are in the shards that the first replica keeps
+			lease, err := m.Acquire(t.Context(), poolmgr.Function{Name: name, Environment: "python"})
+			if lease.Release(); err != nil {
+				t.Fatal(err)
+			}
+		}
+		time.Sleep(10 * time.Second)
+		call("greeter")
+		expectLines(t, scrape(t, c), `poolmgr_peers{state="reachable"} 1`, `poolmgr_shards 32`, `poolmgr_loans{side="borrowed"} 1`, `poolmgr_loans{side="lent"} 0`)
+		links[0].SetCut(true)
+		defer links[0].SetCut(false)
+		call("hello")
+		time.Sleep(2 * time.Second)
+		expectLines(t, scrape(t, c), `poolmgr_peers{state="unreachable"} 1`, `poolmgr_failed_open_pods 1`)
+		manual, _ := os.ReadFile("../docs/observability.md")
+		for _, name := range []string{"peers", "shards", "loans", "failed_open_pods"} {
+			if !strings.Contains(string(manual), "poolmgr_"+name) {
+				t.Errorf("docs/observability.md lacks poolmgr_%s", name)
+			}
+		}
+	})
+}

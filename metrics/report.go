@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"slices"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/poolmgr/poolmgr"
@@ -9,6 +11,11 @@ import (
 var (
 	backendUp     = prometheus.NewDesc("poolmgr_backend_up", "1 if the heartbeat and the watch both work.", nil, nil)
 	droppedEvents = prometheus.NewDesc("poolmgr_dropped_events_total", "Events that the host was too slow to receive.", nil, nil)
+
+	peers      = prometheus.NewDesc("poolmgr_peers", "Other live replicas, by whether they answer.", []string{"state"}, nil)
+	shards     = prometheus.NewDesc("poolmgr_shards", "Shards of functions that this replica is home to, of 64.", nil, nil)
+	loans      = prometheus.NewDesc("poolmgr_loans", "Loans of pods between this replica and the others.", []string{"side"}, nil)
+	failedOpen = prometheus.NewDesc("poolmgr_failed_open_pods", "Pods that stand in for functions whose home cannot answer.", nil, nil)
 
 	pods            = perEnvironment("pods", "Pods by the step of their life. The warm ones are the pool's depth.", "state")
 	outdatedPods    = perEnvironment("outdated_pods", "Pods made from an earlier template.")
@@ -45,6 +52,15 @@ func report(stats poolmgr.Stats, tallyOf func(environment string) *tally) []prom
 
 	gauge(backendUp, up(stats.BackendError))
 	counter(droppedEvents, stats.DroppedEvents)
+	if stats.Shards+len(stats.Peers) > 0 { // it has Config.Peers
+		answering := slices.DeleteFunc(slices.Clone(stats.Peers), func(p poolmgr.PeerStats) bool { return p.Unreachable != "" })
+		gauge(peers, len(answering), "reachable")
+		gauge(peers, len(stats.Peers)-len(answering), "unreachable")
+		gauge(shards, stats.Shards)
+		gauge(loans, stats.Lent, "lent")
+		gauge(loans, stats.Borrowed, "borrowed")
+		gauge(failedOpen, stats.FailedOpen)
+	}
 	for _, env := range stats.Environments {
 		gauge(pods, env.Pods.Starting, env.Name, "starting")
 		gauge(pods, env.Pods.Warm, env.Name, "warm")

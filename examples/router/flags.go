@@ -10,6 +10,7 @@ import (
 
 type options struct {
 	addr, adminAddr, functions, backend, scope string
+	peersAddr                                  string
 	handover                                   bool
 
 	idleTimeout, maxFunctionTimeout, heartbeatTimeout, shutdownDelay time.Duration
@@ -27,6 +28,7 @@ func parseFlags() options {
 	flag.StringVar(&o.backend, "backend", "local", "where functions run: local or kube")
 	flag.StringVar(&o.scope, "scope", "default", "`name` of this installation")
 	flag.BoolVar(&o.handover, "handover", false, "leave pods for the next router, and adopt those that others left")
+	flag.StringVar(&o.peersAddr, "peers-addr", "", "`address` for the other replicas, such as :8082; with it, they act as one router")
 
 	flag.DurationVar(&o.idleTimeout, "idle-timeout", 3*time.Minute, "how long an unused function keeps its pod")
 	flag.DurationVar(&o.maxFunctionTimeout, "max-function-timeout", defaultMaxFunctionTimeout, "the longest that a request may take")

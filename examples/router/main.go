@@ -21,6 +21,7 @@ import (
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/loader"
 	"github.com/poolmgr/poolmgr/metrics"
+	"github.com/poolmgr/poolmgr/peers"
 	"github.com/poolmgr/poolmgr/proxy"
 )
 
@@ -64,6 +65,12 @@ func run(ctx context.Context, opts options, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	var replicas *peers.Peers
+	if opts.peersAddr != "" {
+		if replicas, err = peers.New(peers.Config{Listen: opts.peersAddr}); err != nil {
+			return fmt.Errorf("-peers-addr: %w", err)
+		}
+	}
 	var collector metrics.Collector
 	manager, err := poolmgr.New(ctx, poolmgr.Config{
 		Backend:            pods,
@@ -71,6 +78,7 @@ func run(ctx context.Context, opts options, log *slog.Logger) error {
 		Environments:       environments,
 		Scope:              opts.scope,
 		Handover:           opts.handover,
+		Peers:              replicas,
 		IdleTimeout:        opts.idleTimeout,
 		ReapInterval:       min(opts.idleTimeout/3, time.Minute),
 		MaxFunctionTimeout: opts.maxFunctionTimeout,
