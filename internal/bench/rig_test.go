@@ -91,14 +91,16 @@ type host struct {
 }
 
 func (r *rig) host(warm int, services bool) *host {
+	return r.hostWith(warm, poolmgr.Config{Backend: r.backend(services), Scope: newName()})
+}
+
+func (r *rig) hostWith(warm int, cfg poolmgr.Config) *host {
 	load, err := loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) {
 		return loader.Code{Bytes: []byte(r.code)}, nil
 	}})
 	check(r.B, err)
-	m, err := poolmgr.New(r.Context(), poolmgr.Config{
-		Backend: r.backend(services), Specializer: load, Scope: newName(),
-		Environments: []poolmgr.Environment{{Name: "env", Template: r.template(), MinWarm: warm, Eager: true}},
-	})
+	cfg.Specializer, cfg.Environments = load, []poolmgr.Environment{{Name: "env", Template: r.template(), MinWarm: warm, Eager: true}}
+	m, err := poolmgr.New(r.Context(), cfg)
 	check(r.B, err)
 	return &host{m, r, warm}
 }

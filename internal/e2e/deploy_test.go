@@ -54,7 +54,8 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	}
 
 	names := in.addFunctions(20) // the new replicas will see them from their start
-	in.rollUnderLoad(2, "hello", "greet")
+	in.checkPeers()
+	in.rollUnderLoad(3, "hello", "greet")
 	in.checkHandover(names)
 
 	in.sh("kubectl -n poolmgr-router scale deployment/router --replicas=0")
@@ -92,16 +93,29 @@ func (in installation) checkHandover(names []string) {
 		in.Errorf("some functions were loaded again:\n%s", diff)
 	}
 
-	var stats poolmgr.Stats
-	text, err := e2e.Get(in.sh("kubectl -n poolmgr-router get pods -o jsonpath={.items[0].status.podIP}")+":9090", "/stats")
-	must(in, err)
-	must(in, json.Unmarshal([]byte(text), &stats))
-	adopted := slices.DeleteFunc(stats.Functions, func(fn poolmgr.FunctionStats) bool {
+	stats := in.stats()
+	adopted := slices.DeleteFunc(slices.Clone(stats.Functions), func(fn poolmgr.FunctionStats) bool {
 		return !slices.Contains(quiet, fn.Name) || fn.Adopted != 1 || fn.ColdStarts != 0
 	})
 	if len(adopted) != len(quiet) {
-		in.Errorf("the new router adopted %d of the %d quiet functions:\n%s", len(adopted), len(quiet), text)
+		in.Errorf("the new router adopted %d of the %d quiet functions:\n%+v", len(adopted), len(quiet), stats)
 	}
+}
+
+// stats returns one replica's.
+func (in installation) stats() (stats poolmgr.Stats) {
+	text, err := e2e.Get(in.sh("kubectl -n poolmgr-router get pods -o jsonpath={.items[0].status.podIP}")+":9090", "/stats")
+	must(in, err)
+	must(in, json.Unmarshal([]byte(text), &stats))
+	return stats
+}
+
+// checkPeers waits for a replica to have its share of the shards, which takes a stream to it from another.
+func (in installation) checkPeers() {
+	e2e.Wait(in, "the replicas to act as one", func() bool {
+		stats := in.stats()
+		return len(stats.Peers) == 2 && stats.Shards >= 21 && stats.Shards <= 22 && stats.Peers[0].Unreachable+stats.Peers[1].Unreachable == ""
+	})
 }
 
 // addFunctions adds functions that answer with their name and a mark that is new at each load.

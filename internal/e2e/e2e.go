@@ -37,6 +37,9 @@ const (
 	PythonImage = "localhost/poolmgr-python:1"
 	LoaderImage = "localhost/poolmgr-loader:1"
 	RouterImage = "localhost/poolmgr-router:1"
+	// These two are internal/e2e/host, built with this release and with the first.
+	HostImage      = "localhost/poolmgr-host:1"
+	FirstHostImage = "localhost/poolmgr-firsthost:1"
 )
 
 // NoFile is the path at which the tiny runtime loads the function's name in place of a file.

@@ -23,6 +23,7 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/e2e"
 	"github.com/poolmgr/poolmgr/kube"
+	"github.com/poolmgr/poolmgr/peers"
 )
 
 var record = flag.String("record", "", "a `folder` in which to record what this release leaves in a cluster")
@@ -48,7 +49,7 @@ func recordedConfig(t *testing.T, ns *e2e.Namespace, handover bool) poolmgr.Conf
 }
 
 func readRecording(t *testing.T, name string) (r recording) {
-	text, err := os.ReadFile(filepath.Join("..", "..", "kube", "testdata", "format1", name+".json"))
+	text, err := os.ReadFile(filepath.Join("..", "..", "kube", "testdata", name+".json"))
 	must(t, err)
 	must(t, json.Unmarshal(text, &r))
 	return r
@@ -65,7 +66,9 @@ func (r recording) keys() []string {
 			keys[kind+" annotation "+key] = true
 		}
 	}
-	add("Lease", r.Leases[0].ObjectMeta)
+	for _, lease := range r.Leases {
+		add("Lease", lease.ObjectMeta)
+	}
 	add("Service", r.Services[0].ObjectMeta)
 	for _, pod := range r.Pods {
 		add("Pod", pod.ObjectMeta)
@@ -73,34 +76,40 @@ func (r recording) keys() []string {
 	return slices.Sorted(maps.Keys(keys))
 }
 
-func TestThisReleaseStillWritesEveryKeyOfFormatOne(t *testing.T) {
-	ns := parallel(t)
-	check := func(name string) {
-		got := recording{ns.Leases(), ns.Pods(), ns.Services()}
-		if *record != "" {
-			for i := range got.Pods {
-				got.Pods[i].ManagedFields = nil // the API server's own bookkeeping, and half of the text
-			}
-			text, err := json.MarshalIndent(got, "", " ")
-			must(t, err)
-			must(t, os.WriteFile(filepath.Join(*record, name+".json"), append(text, '\n'), 0o644))
+// checkRecording checks that the namespace has every key that a recording has.
+func checkRecording(t *testing.T, ns *e2e.Namespace, name string) {
+	got := recording{ns.Leases(), ns.Pods(), ns.Services()}
+	if *record != "" {
+		for i := range got.Pods {
+			got.Pods[i].ManagedFields = nil // the API server's own bookkeeping, and half of the text
 		}
-		for _, key := range readRecording(t, name).keys() {
-			if !slices.Contains(got.keys(), key) {
-				t.Errorf("a %s instance leaves no %s", name, key)
-			}
+		text, err := json.MarshalIndent(got, "", " ")
+		must(t, err)
+		must(t, os.WriteFile(filepath.Join(*record, filepath.Base(name)+".json"), append(text, '\n'), 0o644))
+	}
+	for _, key := range readRecording(t, name).keys() {
+		if !slices.Contains(got.keys(), key) {
+			t.Errorf("unlike in %s, there is no %s", name, key)
 		}
 	}
-	h := newHost(t, recordedConfig(t, ns, true))
+}
+
+func (h *host) serveRecordedFunctions(ns *e2e.Namespace) {
 	for _, fn := range recordedFunctions {
 		_, err := h.try(fn)
-		must(t, err)
+		must(h.t, err)
 	}
-	waitWarm(t, h, 1)
-	e2e.Wait(t, "the records", func() bool { return len(ns.Pods("poolmgr.dev/state=serving")) == len(recordedFunctions) })
-	check("crashed")
+	waitWarm(h.t, h, 1)
+	e2e.Wait(h.t, "the records", func() bool { return len(ns.Pods("poolmgr.dev/state=serving")) == len(recordedFunctions) })
+}
+
+func TestThisReleaseStillWritesEveryKeyOfFormatOne(t *testing.T) {
+	ns := parallel(t)
+	h := newHost(t, recordedConfig(t, ns, true))
+	h.serveRecordedFunctions(ns)
+	checkRecording(t, ns, "format1/crashed")
 	must(t, h.Close(patient(t)))
-	check("closed")
+	checkRecording(t, ns, "format1/closed")
 }
 
 // restore makes the recorded objects again, changing only what a cluster assigns, and loads each
@@ -158,7 +167,7 @@ func TestWhatFormatOneLeftIsAdoptedOrCleanedUp(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			ns := parallel(t)
-			r := readRecording(t, c.recording)
+			r := readRecording(t, "format1/"+c.recording)
 			pods := restore(t, ns, r)
 			h := newHost(t, recordedConfig(t, ns, c.handover))
 			old := r.Leases[0].Labels["poolmgr.dev/instance"]
@@ -190,5 +199,31 @@ func TestWhatFormatOneLeftIsAdoptedOrCleanedUp(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func replicaConfig(t *testing.T, ns *e2e.Namespace) poolmgr.Config {
+	cfg := recordedConfig(t, ns, false)
+	var err error
+	cfg.Peers, err = peers.New(peers.Config{Listen: "127.0.0.1:0"})
+	must(t, err)
+	return cfg
+}
+
+func TestAReplicaStillWritesEveryKeyAndTakesOverWhatOneLeft(t *testing.T) {
+	ns := parallel(t)
+	h := newHost(t, replicaConfig(t, ns))
+	h.serveRecordedFunctions(ns)
+	checkRecording(t, ns, "replicas/crashed")
+	must(t, h.Close(patient(t)))
+
+	ns = e2e.NewNamespace(t)
+	pods := restore(t, ns, readRecording(t, "replicas/crashed"))
+	h = newHost(t, replicaConfig(t, ns))
+	e2e.Wait(t, "the shards to move", func() bool { return h.Stats().Shards == 64 })
+	for _, fn := range recordedFunctions { // the dead one may have had a request on the pod that has a limit
+		if got, err := h.try(fn); err != nil || (got.Name == pods[fn.Name]) != (fn.Concurrency == 0) {
+			t.Errorf("function %s had pod %s, and got %s and %v", fn.Name, pods[fn.Name], got, err)
+		}
 	}
 }

@@ -4,7 +4,8 @@
 // it also works in a pod with no sidecar.
 //
 // A request's query can ask for more: sleep=DURATION delays the answer, eat=MIB holds that much
-// memory, and exit=CODE ends the process.
+// memory, and exit=CODE ends the process. With report, the answer is JSON that names the pod, counts
+// its requests, and says when this one began and ended.
 package main
 
 import (
@@ -46,7 +47,10 @@ func main() {
 	log.Fatal(http.ListenAndServe(address, nil))
 }
 
-type server struct{ code atomic.Pointer[[]byte] }
+type server struct {
+	code  atomic.Pointer[[]byte]
+	calls atomic.Int64
+}
 
 func (s *server) specialize(w http.ResponseWriter, r *http.Request) {
 	var req struct{ Filepath, FunctionName string }
@@ -79,7 +83,7 @@ func (s *server) call(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "not specialized", http.StatusInternalServerError)
 		return
 	}
-	query := r.URL.Query()
+	query, began, count := r.URL.Query(), time.Now(), s.calls.Add(1)
 	if status, err := strconv.Atoi(query.Get("exit")); err == nil {
 		os.Exit(status)
 	}
@@ -95,6 +99,11 @@ func (s *server) call(w http.ResponseWriter, r *http.Request) {
 		case <-time.After(d):
 		case <-r.Context().Done():
 		}
+	}
+	if query.Has("report") {
+		pod, _ := os.Hostname()
+		_ = json.NewEncoder(w).Encode(map[string]any{"Pod": pod, "Count": count, "Began": began, "Ended": time.Now()})
+		return
 	}
 	_, _ = w.Write(*code)
 }
