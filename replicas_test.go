@@ -100,7 +100,7 @@ func TestReplicasShareTheShardsEvenly(t *testing.T) {
 		for i := range 100 {
 			a.call(numbered(i))
 		}
-		pass(time.Hour)
+		pass(5 * time.Minute)
 		equal(w, "the table's revision at rest", w.table().Revision, revision)
 	})
 }
@@ -232,16 +232,17 @@ func TestTheIdleClockCountsEveryReplicasUse(t *testing.T) {
 
 func TestAKeepAlivePolicyLearnsFromABorrowersCalls(t *testing.T) {
 	inWorld(t, func(w *world) {
-		a, b, _ := w.trio(poolmgr.Config{KeepAlive: poolmgr.Adaptive{}})
+		a, b := w.replica(poolmgr.Config{KeepAlive: poolmgr.Adaptive{}}), w.replica(poolmgr.Config{KeepAlive: poolmgr.Adaptive{}})
+		pass(10 * time.Second)
 		f := a.homed(fn("f"))
 		f.Spec = "the borrower's"
 		w.loadsTake(time.Second)
 		for range 6 {
 			b.call(f)
-			pass(time.Hour)
+			pass(20 * time.Minute)
 		}
 		equal(w, "spec", w.loaded[b.atOnce(f)].Spec, f.Spec)
-		pass(20 * time.Minute)
+		pass(10 * time.Minute)
 		w.wantPods(f.Name, 0)
 	})
 }

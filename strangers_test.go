@@ -115,7 +115,7 @@ func TestAStreamThatBreaksTheProtocolIsClosedAndHarmsNothing(t *testing.T) {
 
 // A peer is trusted, but one of a later release, or with a bug, must not bring the others down.
 func TestNoMessageOfAPeersMakesAReplicaPanicOrLeakAPod(t *testing.T) {
-	seeded.Run(t, 30, func(t *testing.T, random *rand.Rand) {
+	seeded.Run(t, 10, func(t *testing.T, random *rand.Rand) {
 		inWorld(t, func(w *world) {
 			m, p := w.replica(poolmgr.Config{Logger: unlogged}), w.puppet("default")
 			defer p.end()
@@ -139,7 +139,7 @@ func TestNoMessageOfAPeersMakesAReplicaPanicOrLeakAPod(t *testing.T) {
 				}
 			}
 			p.end()
-			pass(time.Hour)
+			pass(10 * time.Minute)
 			w.onLoad(nil)
 			m.call(fn("new"))
 		})

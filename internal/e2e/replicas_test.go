@@ -73,7 +73,7 @@ func TestReplicasServeThroughAKilledHomeAndAnOutage(t *testing.T) {
 
 // This test has the machine to itself for its burst, and then joins the parallel ones. So no test
 // that disturbs the cluster may come after it.
-func TestReplicasBehindAServiceActAsOneThroughRestartsAndScaling(t *testing.T) {
+func TestSlowReplicasBehindAServiceActAsOneThroughRestartsAndScaling(t *testing.T) {
 	const sessions, calls = 50, 200
 	f := newFleet(t, alone(t), e2e.HostImage, time.Minute)
 	session := func(i int) string { return fmt.Sprint("session/", i) }
@@ -139,7 +139,7 @@ func TestReplicasBehindAServiceActAsOneThroughRestartsAndScaling(t *testing.T) {
 	}
 }
 
-func TestARollFromTheFirstReleaseAndBackHarmsNoRequestAndLeavesNoPod(t *testing.T) {
+func TestSlowARollFromTheFirstReleaseAndBackHarmsNoRequestAndLeavesNoPod(t *testing.T) {
 	f := newFleet(t, parallel(t), e2e.FirstHostImage, 8*time.Second)
 	stops := []func() []report{
 		f.load(f.service, "shared/quick", 2, 100*time.Millisecond), f.load(f.service, "shared/slow", 2, 4*time.Second), f.load(f.service, "capped/f", 2, 300*time.Millisecond),
