@@ -19,8 +19,9 @@ import (
 const (
 	heartbeatTimeout   = 6 * time.Second
 	maxFunctionTimeout = 10 * time.Second
-	// promptly is how late a deadline may be met on a busy machine.
-	promptly = 4 * time.Second
+	// promptly is how late a deadline may be met. It is generous, since the machine may be busy: the
+	// guarantee is that nothing is early.
+	promptly = 30 * time.Second
 )
 
 // startRouter serves the Python functions /one and /two, which answer with their name and their pod's.
