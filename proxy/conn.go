@@ -1,14 +1,14 @@
 package proxy
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"io"
-	"math"
 	"net"
+	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -23,34 +23,37 @@ const (
 	maxHeadBytes = 1 << 20
 )
 
-var errHeadTooLarge = errors.New("the headers are larger than 1 MiB")
-
 // A podKey has the pod's name in it because addresses are reused.
 type podKey struct{ name, address string }
 
-// A conn is a connection to a pod that serves one exchange at a time.
+// A conn is a connection to a pod that serves one exchange at a time. Package http speaks on it,
+// and it keeps track of what that does not tell: whether a request has left.
 type conn struct {
+	net.Conn
+	client    *http.ClientConn
 	pod       podKey
-	tcp       *net.TCPConn
-	r         *bufio.Reader
-	w         *bufio.Writer
-	quiet     func() bool // reports that the pod has neither sent anything nor hung up
-	mayRead   int64       // bytes, until the response's head is complete
 	idleSince time.Time
+	life      context.Context // ends when it is closed
+	end       context.CancelFunc
 
-	mu            sync.Mutex // held during a write; guards the rest
-	wrote, failed bool       // in this exchange
+	wrote atomic.Bool // a byte of this exchange's request has left
+	broke atomic.Bool // the pod or the network has spoiled it
 }
 
-func dial(ctx context.Context, pod podKey, address string) (*conn, error) {
-	dialer := net.Dialer{Timeout: dialTimeout}
-	nc, err := dialer.DialContext(ctx, "tcp", address)
-	if err != nil {
+func dial(ctx context.Context, pod podKey, address string) (c *conn, err error) {
+	c, dialer := &conn{pod: pod}, net.Dialer{Timeout: dialTimeout}
+	if c.Conn, err = dialer.DialContext(ctx, "tcp", address); err != nil {
 		return nil, err
 	}
-	c := &conn{pod: pod, tcp: nc.(*net.TCPConn), mayRead: maxHeadBytes}
-	c.r, c.w, c.quiet = bufio.NewReader(c), bufio.NewWriter(c), quietCheck(c.tcp)
-	return c, nil
+	c.life, c.end = context.WithCancel(context.Background())
+	transport := &http.Transport{
+		DialContext:        func(context.Context, string, string) (net.Conn, error) { return c, nil },
+		DisableCompression: true, MaxResponseHeaderBytes: maxHeadBytes,
+	}
+	if c.client, err = transport.NewClientConn(ctx, "http", address); err != nil {
+		c.Close()
+	}
+	return c, err
 }
 
 // ourFault reports whether a dial failed for want of something on this side.
@@ -64,45 +67,37 @@ func ourFault(err error) bool {
 }
 
 func (c *conn) Read(p []byte) (int, error) {
-	if c.mayRead <= 0 {
-		return 0, errHeadTooLarge
+	n, err := c.Conn.Read(p)
+	if c.life.Err() == nil && (err != nil || !c.wrote.Load()) {
+		c.broke.Store(true)
 	}
-	n, err := c.tcp.Read(p)
-	c.mayRead -= int64(n)
 	return n, err
 }
 
-func (c *conn) headRead() { c.mayRead = math.MaxInt64 }
-
+// Write leaves the verdict on a failure to the reader, since the function may have answered before it hung up.
 func (c *conn) Write(p []byte) (int, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	n, err := c.tcp.Write(p)
-	c.wrote, c.failed = c.wrote || n > 0, err != nil
+	n, err := c.Conn.Write(p)
+	if n > 0 {
+		c.wrote.Store(true)
+	}
+	if err != nil {
+		c.broke.Store(true)
+		<-c.life.Done()
+	}
 	return n, err
 }
 
-// ReadFrom makes w pass a request's body on as it comes, and in large pieces.
+// ReadFrom passes a request's body on with a buffer from the pool.
 func (c *conn) ReadFrom(r io.Reader) (int64, error) {
 	buf := copyBuffers.Get()
 	defer copyBuffers.Put(buf)
 	return io.CopyBuffer(struct{ io.Writer }{c}, r, buf)
 }
 
-// wroteAny reports whether a byte of the request has left. After Close, the answer is final.
-func (c *conn) wroteAny() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.wrote
+func (c *conn) Close() error {
+	c.end()
+	return c.Conn.Close()
 }
-
-func (c *conn) writeFailed() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.failed
-}
-
-func (c *conn) Close() error { return c.tcp.Close() }
 
 // A connPool keeps idle connections. It has no limit on their number: there are never more than
 // were in use at once a moment ago. The zero value is ready.
@@ -124,7 +119,7 @@ func (p *connPool) take(pod podKey) *conn {
 		c := idle[len(idle)-1]
 		p.idle[pod] = slices.Delete(idle, len(idle)-1, len(idle))
 		p.mu.Unlock()
-		if time.Since(c.idleSince) < maxIdle && c.r.Buffered() == 0 && c.quiet() {
+		if time.Since(c.idleSince) < maxIdle && c.client.Available() > 0 {
 			return c
 		}
 		c.Close()
@@ -132,7 +127,9 @@ func (p *connPool) take(pod podKey) *conn {
 }
 
 func (p *connPool) put(c *conn) {
-	c.wrote, c.mayRead, c.idleSince = false, maxHeadBytes, time.Now()
+	c.wrote.Store(false)
+	c.broke.Store(false)
+	c.idleSince = time.Now()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.idle == nil {

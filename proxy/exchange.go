@@ -1,13 +1,11 @@
 package proxy
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
-	"net/http/httptrace"
-	"net/textproto"
 	"strings"
 	"sync"
 	"time"
@@ -15,28 +13,22 @@ import (
 	"github.com/poolmgr/poolmgr"
 )
 
-const (
-	// watchAfter is how long an exchange runs before a goroutine watches it. Most are over by
-	// then, and the rest notice a cancellation at most this late.
-	watchAfter = 10 * time.Millisecond
-	// writerGrace is how long a finished response waits to learn that its request was written whole.
-	writerGrace = 50 * time.Millisecond
-)
+// watchAfter is how long an exchange runs before a goroutine watches it. Most are over by then, and
+// the rest notice a lost pod or a timeout at most this late.
+const watchAfter = 10 * time.Millisecond
 
 // An exchange is one request and its response on one connection. Once the response has begun, the
 // exchange is its body, and ends the lease and the call.
 //
-// It stands in for http.Transport, which sends a request again when a reused connection breaks,
-// does not tell whether a failed one had left, and knows a pod only by its reusable address.
+// It does not use http.Transport, which sends a request again when a reused connection breaks, and
+// knows a pod only by its reusable address.
 type exchange struct {
 	call  *call
 	lease *poolmgr.Lease
 	conn  *conn
 
-	watcher  *time.Timer
-	written  chan error // the result of writing a request with a body; nil for one without
-	body     io.Reader
-	reusable bool
+	watcher *time.Timer
+	body    io.Reader
 
 	mu    sync.Mutex // guards the rest
 	begun bool       // the response has been handed out
@@ -48,80 +40,41 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	x.mu.Lock() // the timer may fire before it is stored
 	x.watcher = time.AfterFunc(watchAfter, x.watch)
 	x.mu.Unlock()
-	if out.Body == nil {
-		_ = x.write(out) // a failure shows in the reading
-	} else {
-		// A function may answer before it has read the whole body.
-		x.written = make(chan error, 1)
-		go func() { x.written <- x.write(out) }()
-	}
-	res, err := x.readHead(out)
+	body := &x.call.body
+	body.wanted = x.conn.life
+	res, err := x.conn.client.RoundTrip(out)
 	if err == nil {
-		err = x.begin(res)
-	}
-	if err == nil {
-		return res, nil
-	}
-	x.end(err)
-	err = x.result()
-	if x.conn.wroteAny() || x.call.ctx.Err() != nil || errors.Is(err, errRequestBody) {
-		return nil, err
-	}
-	if x.written != nil {
-		<-x.written // soon: it reads the body only after it has sent the headers
-	}
-	if x.call.body.touched.Load() || errors.Is(err, errHost) {
-		return nil, err
-	}
-	return nil, fmt.Errorf("%w: %w", errNotSent, err)
-}
-
-// write sends the request. If the connection fails it leaves the verdict to the reader, since the
-// function may have answered before it hung up.
-func (x *exchange) write(out *http.Request) error {
-	err := out.Write(x.conn.w)
-	if err == nil {
-		return x.conn.w.Flush()
-	}
-	switch {
-	case x.conn.writeFailed():
-	case x.call.body.touched.Load():
-		x.end(fmt.Errorf("%w: %w", errRequestBody, cmp.Or(x.call.body.err, err)))
-	default:
-		x.end(fmt.Errorf("%w: %w", errHost, err))
-	}
-	return err
-}
-
-// readHead reads up to the final response, and passes on informational ones.
-func (x *exchange) readHead(out *http.Request) (*http.Response, error) {
-	for {
-		res, err := http.ReadResponse(x.conn.r, out)
-		switch {
-		case err != nil:
-			return nil, fmt.Errorf("reading the response: %w", err)
-		case res.StatusCode < 100, res.StatusCode == http.StatusSwitchingProtocols && !wantsUpgrade(out):
-			return nil, fmt.Errorf("the function answered with status %03d", res.StatusCode)
-		case res.StatusCode >= 200, res.StatusCode == http.StatusSwitchingProtocols:
-			x.conn.headRead()
+		if err = x.begin(res); err == nil {
 			return res, nil
 		}
-		trace := httptrace.ContextClientTrace(out.Context())
-		if res.StatusCode != http.StatusContinue && trace != nil && trace.Got1xxResponse != nil {
-			if err := trace.Got1xxResponse(res.StatusCode, textproto.MIMEHeader(res.Header)); err != nil {
-				return nil, err
-			}
-		}
 	}
+	// A RoundTrip that fails has stopped writing.
+	unsent := !x.conn.wrote.Load() && !body.touched.Load()
+	switch {
+	case x.call.ctx.Err() != nil:
+		x.end(x.call.interruption())
+	case body.failure() != nil:
+		x.end(fmt.Errorf("%w: %w", errRequestBody, body.failure()))
+	case unsent && !x.conn.broke.Load():
+		x.end(fmt.Errorf("%w: %w", errHost, err))
+	default:
+		x.end(fmt.Errorf("reading the response: %w", err))
+	}
+	if err = x.result(); unsent && x.call.ctx.Err() == nil && !errors.Is(err, errHost) {
+		return nil, fmt.Errorf("%w: %w", errNotSent, err)
+	}
+	return nil, err
 }
 
 // begin makes the exchange the body of res, unless it was ended meanwhile.
 func (x *exchange) begin(res *http.Response) error {
-	upgraded, empty := res.StatusCode == http.StatusSwitchingProtocols, res.Body == http.NoBody
-	x.body, res.Body = res.Body, x
-	x.reusable = !res.Close && !res.Request.Close && !upgraded
-	if upgraded {
-		x.body, res.Body = x.conn.r, webSocket{x}
+	_, tunnel := res.Body.(io.Writer)
+	upgraded, empty := tunnel && wantsUpgrade(res.Request), res.Body == http.NoBody
+	if res.StatusCode < 200 && !upgraded {
+		return fmt.Errorf("the function answered with status %03d", res.StatusCode)
+	}
+	if x.body, res.Body = res.Body, x; upgraded {
+		res.Body = webSocket{x}
 	}
 	if upgraded || isEventStream(res.Header) {
 		x.call.liftTimeout()
@@ -164,35 +117,17 @@ func (x *exchange) end(cause error) {
 	x.err = cause
 	x.watcher.Stop()
 	begun := x.begun
-	whole := begun && cause == io.EOF && x.reusable
-	if !whole {
-		x.conn.Close() // under the lock, so that nothing is written once any caller has returned
-	}
 	x.mu.Unlock()
 
-	if whole && x.requestWritten() {
+	if begun && cause == io.EOF && x.conn.client.Available() > 0 {
 		x.call.conns.put(x.conn)
-	} else if whole {
+	} else {
 		x.conn.Close()
+		x.conn.client.Close() // which ends its goroutines
 	}
 	if begun {
 		x.lease.Release()
 		x.call.end()
-	}
-}
-
-func (x *exchange) requestWritten() bool {
-	if x.written == nil {
-		return !x.conn.writeFailed()
-	}
-	if x.call.body.pending() {
-		return false
-	}
-	select {
-	case err := <-x.written:
-		return err == nil
-	case <-time.After(writerGrace):
-		return false
 	}
 }
 
@@ -233,6 +168,6 @@ func (s webSocket) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (s webSocket) Write(p []byte) (int, error) { return s.conn.tcp.Write(p) }
+func (s webSocket) Write(p []byte) (int, error) { return s.conn.Conn.Write(p) }
 
-func (s webSocket) CloseWrite() error { return s.conn.tcp.CloseWrite() }
+func (s webSocket) CloseWrite() error { return s.conn.Conn.(*net.TCPConn).CloseWrite() }

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -88,7 +89,7 @@ func (c *call) prepare(out *http.Request) error {
 	}
 
 	out.Host = cmp.Or(out.Host, out.URL.Host, "localhost")
-	u := url.URL{Path: out.URL.Path, RawPath: out.URL.RawPath, RawQuery: out.URL.RawQuery, ForceQuery: out.URL.ForceQuery}
+	u := url.URL{Scheme: "http", Host: out.Host, Path: out.URL.Path, RawPath: out.URL.RawPath, RawQuery: out.URL.RawQuery, ForceQuery: out.URL.ForceQuery}
 	if !strings.HasPrefix(out.URL.EscapedPath(), "/") {
 		u.Path, u.RawPath = "/"+u.Path, "/"+u.RawPath
 	}
@@ -107,23 +108,47 @@ func (c *call) prepare(out *http.Request) error {
 
 func wantsUpgrade(r *http.Request) bool { return r.Header["Upgrade"] != nil }
 
-// requestBody keeps a request's body open from one attempt to the next, and records how far it
-// has been read.
+// requestBody keeps a request's body open from one attempt to the next, and records how far it has
+// been read. Package http waits for a read even after a timeout, so a goroutine waits for the client instead.
 type requestBody struct {
-	source            io.ReadCloser // nil if there is no body
+	source            io.ReadCloser   // nil if there is no body
+	wanted            context.Context // ends with the attempt's connection
+	pipe              *io.PipeReader  // nil until it is touched
 	touched, finished atomic.Bool
-	err               error // of the latest read, which Request.Write would hide; for the reader only
+	err               atomic.Pointer[error]
 }
 
 func (b *requestBody) Read(p []byte) (int, error) {
-	b.touched.Store(true)
-	n, err := b.source.Read(p)
-	if err == io.EOF {
-		b.finished.Store(true)
-	} else {
-		b.err = err
+	if !b.touched.Swap(true) {
+		var w *io.PipeWriter
+		b.pipe, w = io.Pipe()
+		go b.pump(w)
 	}
-	return n, err
+	return b.pipe.Read(p)
+}
+
+func (b *requestBody) pump(w *io.PipeWriter) {
+	defer context.AfterFunc(b.wanted, func() { w.CloseWithError(io.ErrClosedPipe) })()
+	buf := copyBuffers.Get()
+	defer copyBuffers.Put(buf)
+	for {
+		n, err := b.source.Read(buf)
+		if b.finished.Store(err == io.EOF); err != nil && err != io.EOF {
+			b.err.Store(&err)
+		}
+		if _, closed := w.Write(buf[:n]); closed != nil || err != nil {
+			w.CloseWithError(err)
+			return
+		}
+	}
+}
+
+// failure returns why the source could not be read, or nil.
+func (b *requestBody) failure() error {
+	if err := b.err.Load(); err != nil {
+		return *err
+	}
+	return nil
 }
 
 // Close does nothing: the call closes the source when it ends.

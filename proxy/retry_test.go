@@ -73,9 +73,9 @@ func TestAStaleConnectionCostsNeitherTheRequestNorThePod(t *testing.T) {
 	for name, spoil := range map[string]func(*conn){
 		"the pod hung up": func(c *conn) {
 			pod.CloseClientConnections()
-			_, _ = c.tcp.Read(make([]byte, 1)) // until the news has come
+			<-c.life.Done() // until the news has come
 		},
-		"the first write fails": func(c *conn) { c.quiet = func() bool { return c.Close() == nil } },
+		"the first write fails": func(c *conn) { _ = c.Conn.(*net.TCPConn).CloseWrite() },
 	} {
 		for _, body := range []string{"", "body"} {
 			t.Run(name+" "+body, func(t *testing.T) {

@@ -169,3 +169,32 @@ func TestATransportTimesOutThoughTheBodyIsAStalledClients(t *testing.T) {
 		t.Errorf("got %v; want a timeout", err)
 	}
 }
+
+func TestAFunctionThatAnswersAndHangsUpWithoutReadingIsHeard(t *testing.T) {
+	r := newRig(t, Target{}, func(w http.ResponseWriter, _ *http.Request) {
+		c, _, _ := http.NewResponseController(w).Hijack()
+		defer c.Close()
+		_, _ = io.WriteString(c, "HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
+	})
+	transport := &Transport{Manager: r.manager, Route: r.handler.Route}
+	for range 50 { // only sometimes does a write fail before the answer is read
+		req, _ := http.NewRequest("POST", "/", strings.NewReader(strings.Repeat("x", 4<<20)))
+		res, err := transport.RoundTrip(req)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if text, err := io.ReadAll(res.Body); res.StatusCode != 413 || string(text) != "no" || err != nil {
+			t.Fatalf("got %d, %q, %v", res.StatusCode, text, err)
+		}
+	}
+}
+
+func TestAPodThatHangsUpIsNoticedThoughTheClientStalls(t *testing.T) {
+	r := newRig(t, Target{}, func(w http.ResponseWriter, _ *http.Request) {
+		c, _, _ := http.NewResponseController(w).Hijack()
+		c.Close()
+	})
+	if res, _, _ := r.raw("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 8\r\n\r\none\n"); res.StatusCode != 502 {
+		t.Errorf("status %d; want 502", res.StatusCode)
+	}
+}

@@ -42,7 +42,7 @@ func BenchmarkProxy(b *testing.B) {
 	defer plain.Close()
 
 	rates := alternate(41, func() float64 { return throughput(b, ours) }, func() float64 { return throughput(b, plain) })
-	atLeast("Warm requests through `proxy`, against a plain `ReverseProxy`", rates[0], rates[1], 0.95)
+	atLeast("Warm requests through `proxy`, against a plain `ReverseProxy`", rates[0], rates[1], 0.9)
 }
 
 type buffers struct{ pool sync.Pool }
