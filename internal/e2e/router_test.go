@@ -72,11 +72,12 @@ func settle(t *testing.T, ns *e2e.Namespace, flags ...string) settled {
 	return s
 }
 
-// crash kills the router, and returns when its last heartbeat reached the API server.
+// crash kills the router, and returns when the last heartbeat that was stored reached the API server.
+// One that the kill cut short is in the audit log too.
 func (s settled) crash(ns *e2e.Namespace) (lastBeat time.Time) {
 	_ = s.Stop(os.Kill)
 	for _, r := range ns.Requests() {
-		if r.Resource == "leases" && strings.HasSuffix(r.Name, s.instance) {
+		if r.Resource == "leases" && strings.HasSuffix(r.Name, s.instance) && r.Code < 300 {
 			lastBeat = r.Received
 		}
 	}
