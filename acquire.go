@@ -176,10 +176,11 @@ func (m *manager) offerFirst(p *pod) {
 }
 
 func (m *manager) Touch(fn Function, address string) bool {
-	f, now := m.cache.find(fn.key()), m.clock()
 	if m.replicas != nil {
+		now := m.clock()
 		return m.presence.fresh(now) && m.replicas.callers.touch(&fn, address, now)
 	}
+	f, now := m.cache.find(fn.key()), m.clock()
 	return f != nil && m.presence.fresh(now) && f.touch(address, now)
 }
 

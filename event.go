@@ -71,7 +71,7 @@ const (
 	ReasonLost       Reason = "lost"        // it never started, failed, or was taken away
 	ReasonClosed     Reason = "closed"      // the Manager closed
 	ReasonHandedOver Reason = "handed-over" // it was left for a successor, or moved to another replica
-	ReasonUnadopted  Reason = "unadopted"   // the same for a Stateful pod, but no running successor took it
+	ReasonUnadopted  Reason = "unadopted"   // it is Stateful and was left for a successor, but no running one took it
 	ReasonLeftover   Reason = "leftover"    // an old instance left it
 	ReasonWrittenOff Reason = "written-off" // it has a limit, and a replica that crashed or fell silent may have had a request on it
 	ReasonFailedOpen Reason = "failed-open" // it stood in while its function's home could not answer

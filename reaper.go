@@ -2,6 +2,7 @@ package poolmgr
 
 import (
 	"cmp"
+	"time"
 
 	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/claim"
@@ -18,10 +19,15 @@ func (s *shared) reapTime(at instant) instant {
 	return startOfTime + (max(at-startOfTime, 0)+interval-1)/interval*interval
 }
 
+// idleTimeout returns how long a function's pod may be unused.
+func (s *shared) idleTimeout(f *function) time.Duration {
+	return min(cmp.Or(f.limits.idleTimeout, s.cfg.IdleTimeout), format.Longest)
+}
+
 // idle reports whether a serving pod has been unused for too long. It needs its function's lock.
 func idle(p *pod) bool {
 	f, slot, now := p.function, p.Slot(), p.pool.now
-	pods, timeout := f.serving.Counts(), min(cmp.Or(f.limits.idleTimeout, p.pool.cfg.IdleTimeout), format.Longest)
+	pods, timeout := f.serving.Counts(), p.pool.idleTimeout(f)
 	planned := f.planned() && pods.Pods == 1 && slot.Ready()
 	until, look := slot.LastUsed()+timeout, instant(0)
 	switch {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/keepalive"
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
@@ -68,7 +67,7 @@ func (l *loans) follow() {
 
 func (l *loans) newGrace() time.Duration {
 	p, f := l.pod, l.pod.function
-	grace := min(cmp.Or(f.limits.idleTimeout, l.r.m.cfg.IdleTimeout), format.Longest)
+	grace := l.r.m.idleTimeout(f)
 	switch {
 	case !p.Slot().InService():
 		return allRecalled
