@@ -9,6 +9,7 @@ package backend
 import (
 	"context"
 	"errors"
+	"time"
 )
 
 // Errors that tell the Manager what surely happened. Wrap them to add detail. Any other error
@@ -59,7 +60,8 @@ type Backend interface {
 
 	// DeletePod deletes a pod, and all that was made for it, if the condition holds,
 	// atomically. Otherwise it returns ErrConflict, or ErrNotFound. After nil, the pod goes
-	// away with no further call.
+	// away with no further call. The pod runs no request, so it needs little time to stop, even if
+	// someone else has begun to delete it and has given it more.
 	DeletePod(context.Context, DeleteRequest) error
 
 	// Watch reports the scope's pods and heartbeats to w: first all that exist, in a state
@@ -104,6 +106,11 @@ type CreateRequest struct {
 	Template any
 	// Record is stored with the pod from the first moment that it exists.
 	Record Record
+	// MaxFunctionTimeout is the longest that a request to the pod may need. If someone else deletes
+	// the pod, it should get that long to stop.
+	MaxFunctionTimeout time.Duration
+	// Placement, if set, is for a backend that has [Nodes].
+	Placement *Placement
 }
 
 // An UpdateRequest replaces a pod's record.

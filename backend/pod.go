@@ -3,7 +3,8 @@ package backend
 import "log/slog"
 
 // A Pod says where one runtime is. Its addresses are host:port, with an IPv6 host in brackets.
-// They are all set by the time that the pod is first [Ready], and never change after that.
+// They are all set by the time that the pod is first [Ready]. If one changes after that, the
+// Manager takes the pod for dead.
 type Pod struct {
 	// Name identifies the pod. Unlike an address, it is never reused.
 	Name string
@@ -19,6 +20,9 @@ type Pod struct {
 	Token string `json:"-"`
 	// Dir is the pod's private folder on the host's own machine, or empty if it has none.
 	Dir string
+	// Node names the machine that the pod is on, or is empty if the backend has only one. It is set
+	// as soon as the pod has been placed, which may be long before it is Ready.
+	Node string
 }
 
 // String returns the pod's name, so that printing a Pod does not reveal its token.
@@ -71,8 +75,11 @@ type Status struct {
 	Record Record
 	// Phase says whether the pod can take requests.
 	Phase Phase
-	// Reason tells a person why the pod is Blocked or Failed. It holds no secret.
+	// Reason tells a person why the pod is Blocked or Failed, or what a Pending one may be waiting
+	// for. It holds no secret.
 	Reason string
+	// Stale says that the pod's node has stopped reporting, so Phase is only the last that was known.
+	Stale bool
 }
 
 // A Phase is a pod's health. A pod moves freely among Pending, Blocked and Ready, and never

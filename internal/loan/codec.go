@@ -47,7 +47,7 @@ func (m *Message) walk(c *codec) {
 		number(c, &f.IdleTimeout)
 	}
 	if p := optional(c, &m.Pod); p != nil {
-		c.text(&p.Name, &p.Address, &p.DirectAddress, &p.LoaderAddress, &p.Token, &p.Dir)
+		c.text(&p.Name, &p.Address, &p.DirectAddress, &p.LoaderAddress, &p.Token, &p.Dir, &p.Node)
 	}
 	if f := optional(c, &m.Failure); f != nil {
 		c.text(&f.Text)
