@@ -17,6 +17,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, get, list, watch, patch, delete]
+  # Optional. It lets an error say why a pod cannot start, such as which Secret is missing.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
