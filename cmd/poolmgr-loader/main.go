@@ -1,7 +1,8 @@
 // Command poolmgr-loader is the sidecar that package loader talks to. It shares folders with a
-// runtime, puts one function's code and files there, and tells the runtime to load it.
+// runtime, puts one function's code and files there, and tells the runtime to load it. When the
+// pod is deleted, it holds up the preStop hooks until the function's requests have ended.
 //
-// It obeys only a caller that shows the token in $POOLMGR_TOKEN, and only once. The flags are:
+// It obeys only a caller that shows the token in $POOLMGR_TOKEN, and loads only once. The flags are:
 //
 //	-listen   address to serve on (default :8889)
 //	-runtime  address of the runtime (default 127.0.0.1:8888)
@@ -62,7 +63,9 @@ func run(listen string, h *sidecar.Handler) error {
 	// The first process of a container ignores signals that it does not handle.
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	defer stop()
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", listen)
+	// A caller whose machine died never hangs up. This ends its hold after 20 s.
+	config := net.ListenConfig{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 5 * time.Second, Count: 3}}
+	listener, err := config.Listen(ctx, "tcp", listen)
 	if err != nil {
 		return err
 	}

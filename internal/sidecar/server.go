@@ -18,7 +18,8 @@ import (
 	"github.com/poolmgr/poolmgr/internal/specialize"
 )
 
-// A Handler loads one function into the runtime beside it.
+// A Handler loads one function into the runtime beside it, and keeps the pod from stopping while
+// that function has requests.
 type Handler struct {
 	// Token is what a caller must show. If it is empty, nobody is obeyed.
 	Token string
@@ -30,10 +31,12 @@ type Handler struct {
 
 	receiving sync.Mutex  // Guards the code folder until used is set.
 	used      atomic.Bool // Set, under receiving, before anything is put in place.
+	drain     drain
 }
 
 var (
 	errUsed       = specialize.BadPod.Errorf("the sidecar has been used already")
+	errStopping   = specialize.BadPod.Errorf("the pod is stopping")
 	errNoFunction = specialize.BadPod.Errorf("the manager sent no function")
 )
 
@@ -44,8 +47,14 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case !h.authorized(r):
 		reply(w, http.StatusUnauthorized, specialize.BadPod.Errorf("the sidecar refused the token"))
+	case r.URL.Path == drainPath && r.Method == http.MethodGet:
+		h.drain.serveHook(w, r)
+	case r.URL.Path == holdPath && r.Method == http.MethodPost:
+		h.drain.serveHold(w, r)
 	case r.URL.Path != loadPath || r.Method != http.MethodPost:
-		reply(w, http.StatusNotFound, specialize.BadPod.Errorf("the sidecar knows only POST %s; update its image", loadPath))
+		reply(w, http.StatusNotFound, specialize.BadPod.Errorf("the sidecar does not know this call; update its image"))
+	case h.drain.isStopping():
+		reply(w, http.StatusConflict, errStopping)
 	case h.used.Load():
 		reply(w, http.StatusConflict, errUsed)
 	default:
@@ -76,7 +85,7 @@ func (h *Handler) serveLoad(w http.ResponseWriter, r *http.Request) {
 	if err == nil {
 		err = runtime.Specialize(r.Context(), req)
 	}
-	if err != nil {
+	if err = h.drain.endLoad(err); err != nil {
 		if !errors.Is(err, errNoFunction) { // A Source that fails may do so every millisecond.
 			h.Logger.Warn("load failed", "error", err.Error())
 		}

@@ -1,6 +1,10 @@
-// Package sidecar is both ends of the call from a manager to a pod's loader sidecar.
+// Package sidecar is a pod's loader sidecar, and the manager's end of the call that loads a function.
 //
-// The call is one HTTP/1.1 request:
+// Every call needs the pod's token, and gets 401 without it.
+//
+// # The load
+//
+// It is one HTTP/1.1 request:
 //
 //	POST /v1/load
 //	Authorization: Bearer TOKEN
@@ -13,12 +17,31 @@
 //
 // The final answer is 204, or an error status with a failure as JSON. Both ends ignore fields
 // that they do not know. A change that the other end must not ignore takes a new path.
+//
+// # The drain
+//
+//	GET /v1/drain
+//
+// is the preStop hook of the pod's containers, so several come at once. Its answer, 200, lets the
+// pod stop. A sidecar whose load has not succeeded answers at once, and from then on fails every
+// load as a bad pod, even one that has begun. Any other answers after 2 s, or later, once no hold
+// is open.
+//
+//	POST /v1/hold
+//
+// is a hold, which a manager keeps open while it has requests on a pod that is being deleted. It
+// has no body. The sidecar sends the head of a 200 once the hold counts, and then nothing. The hold
+// lasts until the caller hangs up, and 600 ms more, in which one that broke can be made again.
+//
+// A sidecar of the first release answers both with 404.
 package sidecar
 
 import "github.com/poolmgr/poolmgr/internal/specialize"
 
 const (
-	loadPath = "/v1/load"
+	loadPath  = "/v1/load"
+	drainPath = "/v1/drain"
+	holdPath  = "/v1/hold"
 	// maxManifest is more than any valid manifest takes.
 	maxManifest = 2 << 20
 )
