@@ -4,6 +4,7 @@ package e2e_test
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
@@ -164,7 +166,7 @@ func TestACreateThatIsTurnedDownIsRefused(t *testing.T) {
 	wantRefused(in.tryCreate("stranger", tiny()), "taken")
 
 	first := in.create(tiny())
-	setQuota(t, ns, "pods", "2")
+	setQuota(t, ns, "pods", 2)
 	wantRefused(in.tryCreate("third", tiny()), "exceeded quota")
 	if err := in.tryCreate(first, tiny()); err != nil {
 		t.Errorf("repeating a create under a full quota: %v", err)
@@ -175,13 +177,24 @@ func TestACreateThatIsTurnedDownIsRefused(t *testing.T) {
 	wantRefused(nowhere.CreateHeartbeat(patient(t), in.heartbeat), ns.Name+"-absent")
 }
 
-// setQuota returns once the quota is in force.
-func setQuota(t *testing.T, ns *e2e.Namespace, what, limit string) {
-	ns.Kubectl("create", "quota", "quota", "--hard", what+"="+limit)
+// setQuota returns once a quota on pods or services is in force. Its controller counts from one
+// cache, and admission reads the count from another.
+func setQuota(t *testing.T, ns *e2e.Namespace, what string, limit int) {
+	ns.Kubectl("create", "quota", "quota", "--hard", fmt.Sprint(what, "=", limit))
+	var existing metav1.PartialObjectMetadataList
+	must(t, ns.Do(http.MethodGet, what, nil, &existing))
 	e2e.Wait(t, "the quota to be counted", func() bool {
 		var quota corev1.ResourceQuota
 		must(t, ns.Do(http.MethodGet, "resourcequotas/quota", nil, &quota))
-		return len(quota.Status.Used) > 0
+		used, counted := quota.Status.Used[corev1.ResourceName(what)]
+		return counted && used.Value() == int64(len(existing.Items))
+	})
+	// A quota with room left refuses no probe. But admission learns of quotas in the order of their
+	// writes, so once it enforces a later one, it has this one's count.
+	ns.Kubectl("create", "quota", "later", "--hard", "configmaps=0")
+	e2e.Wait(t, "admission to know the count", func() bool {
+		err := ns.Do(http.MethodPost, "configmaps?dryRun=All", corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "probe"}}, nil)
+		return err != nil && strings.Contains(err.Error(), "exceeded quota: later")
 	})
 }
 
@@ -297,7 +310,7 @@ func TestAServiceThatCannotWorkIsReportedWithItsCause(t *testing.T) {
 	in, v := newInstance(t, b), watch(t, b)
 	deaf := in.create(tiny("-listen-after=1h"))
 	e2e.Wait(t, "the first Service", func() bool { return len(ns.Services()) == 1 })
-	setQuota(t, ns, "services", "1")
+	setQuota(t, ns, "services", 1)
 	second := in.create(tiny())
 	v.await(second, backend.Blocked, "exceeded quota")
 	ns.Kubectl("delete", "quota", "quota")

@@ -156,7 +156,7 @@ func TestCallersHearWhyCreatesAreRefusedAndThePoolFillsOnceTheyAreNot(t *testing
 		lift   func(*e2e.Namespace)
 	}{
 		"exceeded quota": {
-			func(t *testing.T, ns *e2e.Namespace) { setQuota(t, ns, "pods", "0") },
+			func(t *testing.T, ns *e2e.Namespace) { setQuota(t, ns, "pods", 0) },
 			func(ns *e2e.Namespace) { ns.Kubectl("delete", "quota", "quota") },
 		},
 		"violates PodSecurity": {
@@ -185,7 +185,7 @@ func TestUnderAFullQuotaPodsThatNobodyUsesMakeRoomForAnotherEnvironment(t *testi
 	for name, unused := range map[string]kube.Template{"warm": tiny(), "blocked": missing} {
 		t.Run(name, func(t *testing.T) {
 			ns := parallel(t)
-			setQuota(t, ns, "pods", "3")
+			setQuota(t, ns, "pods", 3)
 			h := newHost(t, poolmgr.Config{Backend: newBackend(t, ns, false), Environments: []poolmgr.Environment{
 				{Name: "a-unused", Template: unused, Eager: true}, {Name: "tiny", Template: tiny(), MinWarm: -1, MaxWarm: -1},
 			}})
