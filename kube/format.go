@@ -39,6 +39,7 @@ const (
 	keyDetails     = prefix + "details"
 	keyPort        = prefix + "port"
 	keyService     = prefix + "service"
+	keyDeleteGrace = prefix + "delete-grace"
 	keyBeat        = prefix + "beat"
 	keyRevision    = prefix + "revision"
 

@@ -88,6 +88,7 @@ func TestWhatFormatOneRecordedDecodesWhole(t *testing.T) {
 			function := pod.Annotations["poolmgr.dev/function"]
 			want := backend.Status{Phase: backend.Ready, Record: records[function], Pod: backend.Pod{
 				Name:          pod.Name,
+				Node:          "node",
 				Address:       pod.Name + "." + pod.Namespace + ".svc:8888",
 				DirectAddress: pod.Status.PodIP + ":8888",
 				LoaderAddress: pod.Status.PodIP + ":8889",
@@ -96,6 +97,9 @@ func TestWhatFormatOneRecordedDecodesWhole(t *testing.T) {
 			want.Record.Owner, want.Record.Environment, want.Record.Fingerprint, want.Record.Function = c.heartbeat.Instance, "tiny", fingerprint, function
 			if diff := cmp.Diff(want, statusOf(&pod)); diff != "" || !podInScope(&pod, "default") {
 				t.Errorf("%s pod %s (-want +got):\n%s", name, pod.Name, diff)
+			}
+			if grace := hintOf(&pod).grace; grace != 0 {
+				t.Errorf("deleting %s pod %s would ask for %d s, want its own grace", name, pod.Name, grace)
 			}
 		}
 	}

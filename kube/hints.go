@@ -2,6 +2,7 @@ package kube
 
 import (
 	"maps"
+	"strconv"
 	"sync"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -23,10 +24,12 @@ type hints struct {
 type podHint struct {
 	scope, version, owner string
 	state                 backend.State
+	grace                 int64 // the seconds that a delete asks for, or 0 to leave them to the pod
 }
 
 func hintOf(pod *corev1.Pod) podHint {
-	return podHint{pod.Labels[keyScope], pod.ResourceVersion, pod.Labels[keyInstance], backend.State(pod.Labels[keyState])}
+	grace, _ := strconv.ParseInt(pod.Annotations[keyDeleteGrace], 10, 32)
+	return podHint{pod.Labels[keyScope], pod.ResourceVersion, pod.Labels[keyInstance], backend.State(pod.Labels[keyState]), grace}
 }
 
 func (h podHint) meets(req backend.DeleteRequest) bool {

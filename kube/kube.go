@@ -53,7 +53,8 @@ type cluster struct {
 }
 
 // New returns a backend whose templates are of type [Template]. It does not contact the cluster.
-// Several Managers may share one. It is also a [backend.Replicated], which needs no more permissions.
+// Several Managers may share one. It is also a [backend.Replicated] and a [backend.Nodes], which need
+// no more permissions.
 func New(cfg Config) (backend.Backend, error) {
 	if cfg.REST == nil {
 		var namespace string

@@ -115,7 +115,7 @@ func (c *cluster) DeletePod(ctx context.Context, req backend.DeleteRequest) erro
 				return failure("delete pod", req.Name, conflict(hint))
 			}
 		}
-		err = c.pods.delete(ctx, req.Name, metav1.Preconditions{ResourceVersion: new(hint.version)})
+		err = c.pods.delete(ctx, req.Name, metav1.Preconditions{ResourceVersion: new(hint.version)}, hint.grace)
 		if !apierrors.IsConflict(err) {
 			break
 		}

@@ -25,11 +25,11 @@ func statusOf(pod *corev1.Pod) backend.Status {
 			phase = backend.Pending
 		}
 	}
-	return backend.Status{Pod: addressesOf(pod), Record: decodeRecord(pod), Phase: phase, Reason: reason}
+	return backend.Status{Pod: addressesOf(pod), Record: decodeRecord(pod), Phase: phase, Reason: reason, Stale: phase < backend.Failed && isStale(pod)}
 }
 
 func addressesOf(pod *corev1.Pod) backend.Pod {
-	p := backend.Pod{Name: pod.Name}
+	p := backend.Pod{Name: pod.Name, Node: pod.Spec.NodeName}
 	ip, port := pod.Status.PodIP, pod.Annotations[keyPort]
 	if ip == "" {
 		return p
@@ -67,16 +67,39 @@ func phaseOf(pod *corev1.Pod) (backend.Phase, string) {
 			return backend.Blocked, "container " + c.Name + ": " + explain(w.Reason, w.Message)
 		}
 	}
-	for _, c := range status.Conditions {
-		switch {
-		case c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse:
-			return backend.Blocked, explain(cmp.Or(c.Reason, corev1.PodReasonUnschedulable), c.Message)
-		// With no probe, the kubelet sets this in the same write that shows the containers running.
-		case c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue && status.PodIP != "":
-			return backend.Ready, ""
-		}
+	if c := condition(pod, corev1.PodScheduled); c.Status == corev1.ConditionFalse {
+		return backend.Blocked, explain(cmp.Or(c.Reason, corev1.PodReasonUnschedulable), c.Message)
+	}
+	// With no probe, the kubelet sets Ready in the same write that shows the containers running.
+	if status.PodIP != "" && (condition(pod, corev1.PodReady).Status == corev1.ConditionTrue || isStale(pod)) {
+		return backend.Ready, ""
 	}
 	return backend.Pending, ""
+}
+
+// isStale reports whether the pod was ready when its kubelet was last heard from. The node controller
+// then unsets Ready alone, which a kubelet does only for a readiness gate.
+func isStale(pod *corev1.Pod) bool {
+	ready := condition(pod, corev1.PodReady)
+	return ready.Status == corev1.ConditionFalse && ready.Reason != "ReadinessGatesNotReady" &&
+		condition(pod, corev1.ContainersReady).Status == corev1.ConditionTrue
+}
+
+func condition(pod *corev1.Pod, kind corev1.PodConditionType) corev1.PodCondition {
+	for _, c := range pod.Status.Conditions {
+		if c.Type == kind {
+			return c
+		}
+	}
+	return corev1.PodCondition{}
+}
+
+// isRestartable reports whether an init container is one that the kubelet keeps running beside the
+// runtime, such as a mesh's proxy. The function loses nothing when that restarts.
+func isRestartable(pod *corev1.Pod, name string) bool {
+	return slices.ContainsFunc(pod.Spec.InitContainers, func(c corev1.Container) bool {
+		return c.Name == name && c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways
+	})
 }
 
 // endedContainer says which container ended or restarted and how, if any did.
@@ -85,6 +108,8 @@ func endedContainer(pod *corev1.Pod) string {
 		end := cmp.Or(c.State.Terminated, c.LastTerminationState.Terminated)
 		isInit := i < len(pod.Status.InitContainerStatuses)
 		switch {
+		case isInit && isRestartable(pod, c.Name):
+			continue
 		case c.RestartCount == 0 && (end == nil || isInit && end.ExitCode == 0):
 			continue
 		case end == nil:

@@ -43,7 +43,6 @@ func TestAPodsPhaseFollowsItsState(t *testing.T) {
 	}{
 		"nothing is wrong":  {func(*corev1.Pod) {}, backend.Ready, ""},
 		"it has no IP":      {func(p *corev1.Pod) { p.Status.PodIP = "" }, backend.Pending, ""},
-		"its node is quiet": {func(p *corev1.Pod) { p.Status.Conditions[0].Status = corev1.ConditionFalse }, backend.Pending, ""},
 		"it is terminating": {func(p *corev1.Pod) { p.DeletionTimestamp = new(metav1.Now()) }, backend.Deleting, ""},
 		"its sidecar ended": {
 			func(p *corev1.Pod) { p.Status.ContainerStatuses[0].State = crashed },
@@ -53,11 +52,19 @@ func TestAPodsPhaseFollowsItsState(t *testing.T) {
 			func(p *corev1.Pod) { p.Status.ContainerStatuses[1].RestartCount = 1 },
 			backend.Failed, "container runtime restarted",
 		},
-		"an injected sidecar restarted": {
+		"an init container failed": {
+			func(p *corev1.Pod) { withMesh(p, corev1.ContainerStatus{Name: "setup", State: crashed}) },
+			backend.Failed, "container setup ended with exit code 1 (Error)",
+		},
+		"a restartable one ended": {
+			func(p *corev1.Pod) { withMesh(p, corev1.ContainerStatus{Name: "mesh", State: crashed}) },
+			backend.Ready, "",
+		},
+		"a restartable one restarted": {
 			func(p *corev1.Pod) {
-				p.Status.InitContainerStatuses = []corev1.ContainerStatus{{Name: "mesh", RestartCount: 1, LastTerminationState: crashed}}
+				withMesh(p, corev1.ContainerStatus{Name: "mesh", RestartCount: 1, LastTerminationState: crashed})
 			},
-			backend.Failed, "container mesh ended with exit code 1 (Error)",
+			backend.Ready, "",
 		},
 		"its node evicted it": {
 			func(p *corev1.Pod) {
@@ -73,6 +80,34 @@ func TestAPodsPhaseFollowsItsState(t *testing.T) {
 		c.change(pod)
 		if got := statusOf(pod); got.Phase != c.phase || got.Reason != c.reason {
 			t.Errorf("when %s, the pod is %v (%q), want %v (%q)", name, got.Phase, got.Reason, c.phase, c.reason)
+		}
+	}
+}
+
+func withMesh(p *corev1.Pod, status corev1.ContainerStatus) {
+	p.Spec.InitContainers = []corev1.Container{{Name: "setup"}, {Name: "mesh", RestartPolicy: new(corev1.ContainerRestartPolicyAlways)}}
+	p.Status.InitContainerStatuses = []corev1.ContainerStatus{status}
+}
+
+func TestOnlyTheNodeControllersUnreadinessIsStale(t *testing.T) {
+	const yes, no = corev1.ConditionTrue, corev1.ConditionFalse
+	for name, c := range map[string]struct {
+		ready, containers corev1.ConditionStatus
+		reason            string
+		phase             backend.Phase
+		stale             bool
+	}{
+		"all is well":         {yes, yes, "", backend.Ready, false},
+		"its kubelet is away": {no, yes, "", backend.Ready, true},
+		"its probe fails":     {no, no, "ContainersNotReady", backend.Pending, false},
+		"its gate is shut":    {no, yes, "ReadinessGatesNotReady", backend.Pending, false},
+	} {
+		pod := readyPod("10.0.0.1")
+		pod.Status.Conditions = []corev1.PodCondition{
+			{Type: corev1.PodReady, Status: c.ready, Reason: c.reason}, {Type: corev1.ContainersReady, Status: c.containers},
+		}
+		if got := statusOf(pod); got.Phase != c.phase || got.Stale != c.stale {
+			t.Errorf("when %s, the pod is %v and stale is %t, want %v and %t", name, got.Phase, got.Stale, c.phase, c.stale)
 		}
 	}
 }

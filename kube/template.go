@@ -16,18 +16,15 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 )
 
-const (
-	defaultPort = 8888
-	// A pod is deleted only when it has drained, so it has little left to finish.
-	defaultGraceSeconds = 5
-)
+const defaultPort = 8888
 
 // A Template describes an environment's pods. An Environment takes it by value or by pointer.
 type Template struct {
 	// Pod is the pod to make. Its first container is the runtime. Where it does not say otherwise:
 	//
 	//   - it gets no service account token and no service links;
-	//   - it has 5 seconds to terminate;
+	//   - it has 5 seconds to terminate, and MaxFunctionTimeout more if someone else deletes it;
+	//   - with the sidecar, a preStop hook keeps the runtime and the sidecar until requests have ended;
 	//   - an environment's pods are spread over nodes, as far as the scheduler can;
 	//   - the cluster autoscaler and Karpenter may evict it only until it is specialized.
 	//
@@ -119,11 +116,18 @@ func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
 		}
 	}
 
-	spec := &own.Spec
+	pod := &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: req.Name, Labels: labels, Annotations: annotations, Finalizers: own.Finalizers},
+		Spec:       own.Spec,
+	}
+	spec := &pod.Spec
 	spec.RestartPolicy = corev1.RestartPolicyNever
 	spec.AutomountServiceAccountToken = cmp.Or(spec.AutomountServiceAccountToken, new(false))
 	spec.EnableServiceLinks = cmp.Or(spec.EnableServiceLinks, new(false))
-	spec.TerminationGracePeriodSeconds = cmp.Or(spec.TerminationGracePeriodSeconds, new(int64(defaultGraceSeconds)))
+	setGrace(pod, req.MaxFunctionTimeout)
+	if req.Placement != nil {
+		avoid(spec, req.Placement.Avoid)
+	}
 	if len(spec.TopologySpreadConstraints) == 0 {
 		spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{{
 			MaxSkew:           1,
@@ -135,10 +139,10 @@ func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
 		}}
 	}
 	if sidecar := findLoader(spec); sidecar != nil {
-		sidecar.Env = append(sidecar.Env, corev1.EnvVar{Name: tokenEnv, Value: rand.Text()})
+		token := rand.Text()
+		sidecar.Env = append(sidecar.Env, corev1.EnvVar{Name: tokenEnv, Value: token})
+		addDrainHook(&spec.Containers[0], loaderPort(sidecar), token)
+		addDrainHook(sidecar, loaderPort(sidecar), token)
 	}
-	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: req.Name, Labels: labels, Annotations: annotations, Finalizers: own.Finalizers},
-		Spec:       *spec,
-	}
+	return pod
 }

@@ -130,6 +130,9 @@ func TestEachSidecarAloneGetsATokenOfItsOwn(t *testing.T) {
 	for range 2 {
 		pod := newPod(template, backend.CreateRequest{Name: "pod"}, false)
 		pod.Status.PodIP = "10.0.0.1"
+		for i := range pod.Spec.Containers {
+			pod.Spec.Containers[i].Lifecycle = nil // the kubelet's, which no container can read
+		}
 		token := statusOf(pod).Pod.Token
 		if len(token) < 26 || strings.Count(pod.String(), token) != 1 || pod.Spec.Containers[1].Env[0].Value != token {
 			t.Fatalf("want a long token that is only in the sidecar's environment, got %q in %v", token, pod)
