@@ -19,6 +19,8 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/internal/e2e"
@@ -53,6 +55,8 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 		}
 	}
 
+	in.checkFlowSchema()
+
 	names := in.addFunctions(20) // the new replicas will see them from their start
 	in.checkPeers()
 	in.rollUnderLoad(3, "hello", "greet")
@@ -62,6 +66,42 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	in.awaitReplicas(0)
 	in.sh("kubectl -n poolmgr-functions delete leases -l poolmgr.dev/scope=default")
 	e2e.Wait(t, "the pods to go with their Leases", func() bool { return in.sh("kubectl -n poolmgr-functions get pods,leases -o name") == "" })
+}
+
+// checkFlowSchema applies it, and asks the API server where it queues the router's requests.
+func (in installation) checkFlowSchema() {
+	config, err := clientcmd.BuildConfigFromFlags("", in.kubeconfig)
+	must(in, err)
+	config.BearerToken = strings.TrimSpace(in.sh("kubectl -n poolmgr-router create token router"))
+	client, err := rest.HTTPClientFor(config)
+	must(in, err)
+	// The requests have no body, so they are refused after their turn in the queue.
+	level := func(method, path string) string {
+		req, err := http.NewRequestWithContext(in.Context(), method, config.Host+path, nil)
+		must(in, err)
+		res, err := client.Do(req)
+		must(in, err)
+		res.Body.Close()
+		return res.Header.Get("X-Kubernetes-PF-PriorityLevel-UID")
+	}
+	heartbeat := func() string {
+		return level(http.MethodPatch, "/apis/coordination.k8s.io/v1/namespaces/poolmgr-functions/leases/any")
+	}
+	uid := func(name string) string {
+		return in.sh("kubectl get prioritylevelconfiguration -o jsonpath={.metadata.uid} " + name)
+	}
+
+	shared := uid("workload-low")
+	if got := heartbeat(); got != shared {
+		in.Errorf("without the FlowSchema, heartbeats have the level %q; want workload-low, %q", got, shared)
+	}
+	in.Cleanup(func() { in.sh("kubectl delete -f deploy/flowschema.yaml") })
+	in.sh("kubectl apply -f deploy/flowschema.yaml")
+	own := uid("poolmgr-heartbeats")
+	e2e.Wait(in, "heartbeats to have their own priority level", func() bool { return heartbeat() == own })
+	if got := level(http.MethodPost, "/api/v1/namespaces/poolmgr-functions/pods"); got != shared {
+		in.Errorf("creates have the level %q; want workload-low, %q", got, shared)
+	}
 }
 
 // checkHandover rolls one router that has all the functions specialized, and half of them busy.
