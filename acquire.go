@@ -20,7 +20,7 @@ func (m *manager) Acquire(ctx context.Context, fn Function) (*Lease, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Lease{manager: m, pod: p, began: now}, nil
+	return &Lease{manager: m, pod: p, began: now, alarm: p.alarm.Load()}, nil
 }
 
 func (m *manager) Lookup(ctx context.Context, fn Function) (string, error) {
@@ -138,7 +138,11 @@ func (m *manager) explain(f *function, ended error) error {
 	case f.counted >= f.limits.maxPods && f.counts[podlife.Draining] > 0:
 		what = fmt.Sprintf("a pod that was looked up to drain, at Function.MaxPods %d", f.limits.maxPods)
 	}
-	return withTrouble(fmt.Errorf("waiting for %s: %w", what, ended), f.pool.templates.current.cause(m.now), f.health.Err(m.now), m.presence.err())
+	pods := f.pool.templates.current.cause(m.now)
+	if f.claim.Pods > 0 {
+		pods = f.pool.templates.current.delay(m.now)
+	}
+	return withTrouble(fmt.Errorf("waiting for %s: %w", what, ended), pods, f.health.Err(m.now), m.presence.err())
 }
 
 // withTrouble adds causes as text only: a caller that ran out of time must not match another sentinel.
@@ -154,15 +158,13 @@ func (m *manager) release(l *Lease, discard bool) {
 	m.lock()
 	defer m.unlock()
 	p := l.pod
-	held, reason := p.function.release(l, discard)
-	if !held {
+	switch {
+	case !p.function.release(l, discard):
 		return
-	}
-	if discard {
-		m.fleet.blame(p, nil)
-	}
-	if reason != "" {
-		m.fleet.drain(p, reason)
+	case discard:
+		m.fleet.discard(p)
+	case p.Slot().Spent():
+		m.fleet.drain(p, ReasonUsed)
 	}
 	m.offerFirst(p)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/shrink"
+	"github.com/poolmgr/poolmgr/internal/silence"
 )
 
 // This file is the life of a loan at its borrower, which watches the pod itself.
@@ -67,7 +68,7 @@ func (b *borrowed) take(lookup bool, now instant) *borrowed {
 // granted gives a loan to the caller that asked for it, and a standing one to every caller that waits.
 func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 	m, c, borrower := cs.m, w.client, cs.node.Borrower
-	why, bad := cs.bad.Peek(l.Pod.Name)
+	why, bad := cs.unfit(l)
 	if bad { // the home has not heard yet
 		borrower.Note(l, loan.Message{Failure: &loan.Failure{Text: why}})
 	}
@@ -97,8 +98,22 @@ func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 	borrower.Return(l, unused)
 }
 
+// unfit reports whether this instance knows that a granted pod must not be used, and why.
+func (cs *callers) unfit(l *loan.Loan) (why string, bad bool) {
+	if seen := cs.m.leftovers.view.Pod(l.Pod.Name); seen != nil && moved(backend.Pod(*l.Pod), seen.Status.Pod) {
+		return wasMoved, true
+	}
+	if cs.m.nodes.detector.Verdict(l.Pod.Node) == silence.Suspect && !statefulLoan(l) {
+		return "its node, " + l.Pod.Node + ", does not answer a replica", true
+	}
+	return cs.bad.Peek(l.Pod.Name)
+}
+
+func statefulLoan(l *loan.Loan) bool { return Mode(l.Function.Mode) == Stateful }
+
 func (cs *callers) begin(c *client, l *loan.Loan, remote bool) *borrowed {
-	b := &borrowed{fate: newFate(backend.Pod(*l.Pod)), client: c, loan: l, remote: remote, grace: unused}
+	b := &borrowed{fate: fate{info: backend.Pod(*l.Pod)}, client: c, loan: l, remote: remote, grace: unused}
+	b.arm()
 	if seen := cs.m.leftovers.view.Pod(b.info.Name); seen != nil {
 		b.watch = seen.Watch()
 	}
@@ -138,12 +153,19 @@ func (cs *callers) release(l *Lease, discard bool) {
 	m.lock()
 	defer m.unlock()
 	if discard {
-		cs.node.Borrower.Note(b.loan, loan.Message{Discard: true})
-		cs.bad.Add(b.info.Name, "it was discarded")
-		cs.stopPod(b.info.Name)
+		cs.discard(b)
 	}
 	cs.tend(b)
 }
+
+// discard and hung are [fleet.discard] and [fleet.hung], at the pod's home.
+func (cs *callers) discard(b *borrowed) {
+	cs.node.Borrower.Note(b.loan, loan.Message{Discard: true})
+	cs.bad.Add(b.info.Name, "it was discarded")
+	cs.stopPod(b.info.Name)
+}
+
+func (cs *callers) hung(b *borrowed) { cs.node.Borrower.Note(b.loan, loan.Message{Hung: true}) }
 
 // tend returns a loan whose time has come.
 func (cs *callers) tend(b *borrowed) {
@@ -171,6 +193,7 @@ func (cs *callers) tend(b *borrowed) {
 		cs.byPod.Remove(b.info.Name, b)
 		cs.byAddress.Remove(b.info.Address, b)
 		cs.countLoan(b, -1)
+		cs.m.holds.review(b.info.Name)
 	}
 }
 
@@ -192,6 +215,14 @@ func (cs *callers) stop(b *borrowed) {
 
 func (cs *callers) stopPod(name string) {
 	for _, b := range cs.byPod.Get(name) {
+		cs.stop(b)
+	}
+}
+
+// interrupt ends the leases on a pod whose node does not answer. The home has the last word on the pod.
+func (cs *callers) interrupt(name string, err error) {
+	for _, b := range cs.byPod.Get(name) {
+		b.interrupt(err)
 		cs.stop(b)
 	}
 }
@@ -235,6 +266,9 @@ func (cs *callers) sawPod(status backend.Status) {
 	for _, b := range cs.byPod.Get(name) {
 		details, _ := format.DecodePod(record.Details)
 		unsharded := record.Function != "" && details.Term == 0 && !b.loan.Own() // an instance without Peers has adopted it
+		if moved(b.info, status.Pod) {
+			cs.losePod(name, wasMoved)
+		}
 		if b.watch = watch; unsharded || !podlife.Ready(status) || cs.bad.Contains(name) {
 			cs.stop(b)
 		}

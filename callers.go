@@ -61,7 +61,7 @@ func (cs *callers) acquire(ctx context.Context, fn *Function) (*Lease, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Lease{manager: cs.m, loan: b, began: now}, nil
+	return &Lease{manager: cs.m, loan: b, began: now, alarm: b.alarm.Load()}, nil
 }
 
 func (cs *callers) lookup(ctx context.Context, fn *Function) (string, error) {
@@ -199,7 +199,11 @@ func (cs *callers) explain(w *caller) error {
 	} else if cs.roster.peers[holder] != nil {
 		what = "a pod from the function's home, " + cs.roster.name(holder)
 	}
-	return withTrouble(fmt.Errorf("waiting for %s: %w", what, w.ctx.Err()), m.presence.err())
+	var pods error
+	if pool := m.pools[w.client.environment]; pool != nil {
+		pods = pool.templates.current.delay(m.now)
+	}
+	return withTrouble(fmt.Errorf("waiting for %s: %w", what, w.ctx.Err()), pods, m.presence.err())
 }
 
 func (cs *callers) notice(n loan.Notice) {

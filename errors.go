@@ -29,6 +29,9 @@ var (
 	ErrPodElsewhere = errors.New("function's pod is with another instance")
 	// ErrPodLost is wrapped by [Lease.Err] once the lease's pod is gone.
 	ErrPodLost = errors.New("pod was lost")
+	// ErrNodeSilent is wrapped too if that is because the pod's node does not answer. A Stateful pod
+	// is kept then, and serves again if its node comes back.
+	ErrNodeSilent = errors.New("its node does not answer")
 )
 
 // Errors that a [Specializer] wraps to say what kind of failure it met, as in

@@ -65,6 +65,7 @@ const (
 	ReasonCap        Reason = "cap"         // it made room under a cap
 	ReasonUsed       Reason = "used"        // it was single-use, and its lease ended
 	ReasonDiscarded  Reason = "discarded"   // the host called Discard
+	ReasonHung       Reason = "hung"        // its requests kept timing out
 	ReasonEvicted    Reason = "evicted"     // the host called Evict or RemoveEnvironment
 	ReasonOutdated   Reason = "outdated"    // its environment's template changed
 	ReasonLoadFailed Reason = "load-failed" // it could not be specialized

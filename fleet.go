@@ -38,6 +38,7 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 	p.task.MarkDirty()
 	fl.counts.Move(from, to)
 	p.pool.moved(p, from, to)
+	fl.holds.review(p.info.Name)
 	if from == podlife.Warm && p.function != nil {
 		from = podlife.Unborn // it is new to the function
 	}
@@ -56,7 +57,8 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 
 // add makes a pod that has, or will have, the given status.
 func (fl *fleet) add(pool *pool, status backend.Status) *pod {
-	p := &pod{pool: pool, fate: newFate(status.Pod), status: status, record: status.Record}
+	p := &pod{pool: pool, fate: fate{info: status.Pod}, status: status, record: status.Record}
+	p.arm()
 	p.place.Value, p.writes = p, writer.NewPod(p, p.info.Name, p.record)
 	fl.podAgenda.Enrol(&p.task, p)
 	fl.pods.Set(p.info.Name, p)
@@ -65,15 +67,15 @@ func (fl *fleet) add(pool *pool, status backend.Status) *pod {
 }
 
 // start creates a generic pod.
-func (fl *fleet) start(pool *pool, t *template, owner string) {
+func (fl *fleet) start(pool *pool, t *template, owner string, placement *backend.Placement) {
 	fl.serial++
 	p := fl.add(pool, backend.Status{
 		Pod:    backend.Pod{Name: owner + "-" + strconv.FormatUint(fl.serial, 36)},
 		Record: backend.Record{Owner: owner, State: backend.StateWarm, Environment: pool.env.Name, Fingerprint: t.fingerprint},
 	})
-	p.template = t
+	p.template, p.placement = t, placement
 	fl.move(p, podlife.Starting)
-	fl.writer.Create(p.writes, t.value)
+	fl.writer.Create(p.writes, backend.CreateRequest{Template: t.value, MaxFunctionTimeout: fl.cfg.MaxFunctionTimeout, Placement: placement})
 }
 
 // adopt starts to take over another instance's pod, on the condition of a status. The function is
@@ -145,6 +147,19 @@ func (fl *fleet) drain(p *pod, reason Reason) {
 	}
 }
 
+// discard drains a pod that the host has found bad.
+func (fl *fleet) discard(p *pod) {
+	fl.blame(p, nil)
+	fl.drain(p, ReasonDiscarded)
+}
+
+// hung drains a pod that takes requests and does not answer, as often as its function may have that.
+func (fl *fleet) hung(p *pod) {
+	if p.life.State() == podlife.Serving && p.function.replaceHung() {
+		fl.drain(p, ReasonHung)
+	}
+}
+
 func (fl *fleet) drainAll(pods []*pod, reason Reason) {
 	for _, p := range pods {
 		fl.drain(p, reason)
@@ -157,15 +172,18 @@ func (fl *fleet) finishDraining(p *pod) {
 	if p.reason == ReasonIdle {
 		until = 0
 	}
+	if p.status.Phase != backend.Deleting { // a crashed replica's requests hold up no node's drain
+		until = max(until, p.loans.keptUntil())
+	}
 	// A successor inherits the wait for requests that no lease shows.
-	if until = max(until, p.loans.keptUntil()); p.reason == ReasonHandedOver && leases == 0 && p.fitToOffer() || p.status.Phase >= backend.Failed {
+	if p.reason == ReasonHandedOver && leases == 0 && p.fitToOffer() || p.dead() {
 		until = 0
 	}
 	if leases > 0 {
 		until = max(until, p.loans.deadline(p.life.Since()+fl.cfg.MaxFunctionTimeout))
 	}
 	// What the host has rejected must not be adopted after a crash, however slow its delete is.
-	rejected := p.reason == ReasonDiscarded || p.reason == ReasonEvicted
+	rejected := p.reason == ReasonDiscarded || p.reason == ReasonEvicted || p.reason == ReasonHung
 	switch served := p.template == nil; {
 	case p.reason == ReasonHandedOver && fl.now < until:
 		fl.write(p, backend.StateServing)

@@ -1,7 +1,9 @@
 package poolmgr
 
 import (
+	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/poolmgr/poolmgr/backend"
 )
@@ -13,6 +15,7 @@ type Lease struct {
 	manager *manager
 	pod     *pod      // without Config.Peers
 	loan    *borrowed // with it
+	alarm   *alarm    // the pod's when the lease began
 	began   instant   // zero once it has ended; guarded by the function's lock, or the client's
 }
 
@@ -37,8 +40,9 @@ func (l *Lease) Release() { l.end(false) }
 
 // Discard says that the request is over and that the pod is bad. The pod gets no new leases, and
 // is deleted when its others have ended. If a function's pods keep being discarded within seconds
-// of loading, its callers wait longer and longer for the next, up to 10 seconds.
-func (l *Lease) Discard() { l.end(true) }
+// of loading, its callers wait longer and longer for the next, up to 10 seconds. Once
+// Err wraps [ErrNodeSilent], Discard is Release, so that a guess costs no Stateful pod.
+func (l *Lease) Discard() { l.end(!errors.Is(l.Err(), ErrNodeSilent)) }
 
 func (l *Lease) end(discard bool) {
 	switch {
@@ -51,13 +55,13 @@ func (l *Lease) end(discard bool) {
 }
 
 // Done returns a channel that is closed when the pod is lost: it failed, it was deleted from
-// outside, its drain ran past MaxFunctionTimeout, or this instance was taken for dead. Once the
-// lease has ended, the channel means nothing.
+// outside, its node does not answer, its drain ran past MaxFunctionTimeout, or this instance was
+// taken for dead. Once the lease has ended, the channel means nothing.
 func (l *Lease) Done() <-chan struct{} {
 	if l.empty() {
 		return nil
 	}
-	return l.fate().lost
+	return l.alarm.rung
 }
 
 // Err returns nil until Done is closed, and then an error that wraps [ErrPodLost] and says why.
@@ -65,9 +69,9 @@ func (l *Lease) Err() error {
 	select {
 	case <-l.Done():
 		if l.loan != nil {
-			return l.loan.client.wrap(l.loan.err)
+			return l.loan.client.wrap(l.alarm.err)
 		}
-		return l.pod.function.wrap(l.pod.err)
+		return l.pod.function.wrap(l.alarm.err)
 	default:
 		return nil
 	}
@@ -82,21 +86,48 @@ func (l *Lease) fate() *fate {
 	return &l.pod.fate
 }
 
+// stateful needs the Manager's lock.
+func (l *Lease) stateful() bool {
+	if l.loan != nil {
+		return statefulLoan(l.loan.loan)
+	}
+	return l.pod.stateful()
+}
+
 // A fate is what a lease can learn of its pod.
 type fate struct {
-	info backend.Pod   // fixed once it has been ready
-	lost chan struct{} // closed when err is set
+	info  backend.Pod // fixed once it has been ready
+	err   error       // why it is lost, or nil
+	alarm atomic.Pointer[alarm]
+}
+
+// An alarm tells some leases that their pod is no good to them.
+type alarm struct {
+	rung chan struct{} // closed when err is set
 	err  error
 }
 
-func newFate(info backend.Pod) fate { return fate{info: info, lost: make(chan struct{})} }
+// arm gives the leases that are to come a new alarm, and returns the old one.
+func (f *fate) arm() *alarm { return f.alarm.Swap(&alarm{rung: make(chan struct{})}) }
 
-// lose tells the holders of the pod's leases that it is no good to them.
+func (a *alarm) ring(err error) {
+	a.err = err
+	close(a.rung)
+}
+
+// lose tells the holders of the pod's leases that it is gone.
 func (f *fate) lose(why string) { f.fail(fmt.Errorf("%w: %s: %s", ErrPodLost, f.info.Name, why)) }
 
 func (f *fate) fail(err error) {
 	if f.err == nil {
 		f.err = err
-		close(f.lost)
+		f.alarm.Load().ring(err)
+	}
+}
+
+// interrupt is fail for the present leases alone, since the pod may come back.
+func (f *fate) interrupt(err error) {
+	if f.err == nil {
+		f.arm().ring(err)
 	}
 }

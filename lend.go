@@ -157,8 +157,9 @@ func (ln *lending) noted(call loan.Event) {
 	switch p := ln.pod(note.Pod.Name, note.Shard); {
 	case p == nil:
 	case note.Discard:
-		m.fleet.blame(p, nil)
-		m.fleet.drain(p, ReasonDiscarded)
+		m.fleet.discard(p)
+	case note.Hung:
+		m.fleet.hung(p)
 	case note.Failure != nil:
 		m.fleet.blame(p, errors.New(note.Failure.Text))
 		m.fleet.drain(p, ReasonLost)

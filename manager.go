@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/writer"
@@ -31,6 +32,8 @@ type manager struct {
 	room      *room
 	presence  *presence
 	leftovers *leftovers
+	nodes     *nodes
+	timeouts  timeouts
 
 	ctx    context.Context // ends in stop
 	cancel context.CancelFunc
@@ -56,6 +59,7 @@ type shared struct {
 	round  uint64  // how often it has been
 	random *rand.Rand
 	report *reporter
+	holds  *holds
 
 	replicas *replicas // nil without Config.Peers
 
@@ -79,6 +83,8 @@ func newManager(cfg Config) *manager {
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	m.report = newReporter(&m.cfg)
+	m.nodes, m.holds = &nodes{m: m}, &holds{m: m}
+	m.nodes.backend, _ = cfg.Backend.(backend.Nodes)
 	m.cache = newCache(&m.shared)
 	m.room = newRoom(cfg.MaxPods)
 	m.fleet = &fleet{shared: &m.shared, writer: writer.New(m.ctx, cfg.Backend, cfg.Scope, newRandom())}

@@ -17,6 +17,7 @@ import (
 const (
 	wasDeleted = "it was deleted"
 	wasTaken   = "another instance took it"
+	wasMoved   = "its address changed"
 )
 
 // sawPod takes in a report of the watch, and returns false if the pod is not the instance's.
@@ -29,9 +30,8 @@ func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
 		fl.vanished(p, wasTaken)
 		return false
 	}
-	if p.watch = watch; p.loans != nil {
-		p.task.MarkDirty()
-	}
+	p.watch = watch
+	p.task.MarkDirty()
 	fl.observe(p, status)
 	return true
 }
@@ -57,6 +57,9 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	if p.status.Phase >= backend.Failed {
 		p.status.Record = status.Record
 		return
+	}
+	if moved(p.info, status.Pod) && status.Phase < backend.Failed {
+		status.Phase, status.Reason = backend.Failed, wasMoved
 	}
 	state, wasReady := p.life.State(), podlife.Ready(p.status)
 	if p.status = status; p.function != nil {
@@ -110,14 +113,19 @@ func (fl *fleet) blame(p *pod, cause error) {
 func (fl *fleet) claimAddress(address string, p *pod) {
 	if old := fl.addresses.Get(address); old != nil && old != p {
 		fl.addresses.Delete(address)
-		status := old.status
-		status.Phase, status.Reason = backend.Failed, "its address was given to another pod"
-		old.status.Phase = backend.Pending // so that this counts even if it was being deleted
-		fl.observe(old, status)
+		fl.takeForDead(old, "its address was given to another pod")
 	}
 	if p != nil {
 		fl.addresses.Set(address, p)
 	}
+}
+
+// takeForDead acts as if the backend had said that a pod has failed.
+func (fl *fleet) takeForDead(p *pod, why string) {
+	status := p.status
+	status.Phase, status.Reason = backend.Failed, why
+	p.status.Phase = backend.Pending // so that this counts even if it was being deleted
+	fl.observe(p, status)
 }
 
 // vanished forgets a pod that is no longer the instance's to use or delete.

@@ -29,6 +29,8 @@ type pod struct {
 	reason   Reason                  // why it is going
 	cancel   context.CancelCauseFunc // ends its load
 
+	placement *backend.Placement // that it was created with
+
 	doubtful bool // its create failed, but may have happened
 	blamed   bool // its loss has been counted
 
@@ -67,6 +69,11 @@ func (p *pod) fitToOffer() bool {
 		return p.status.Phase < backend.Failed
 	}
 	return podlife.Ready(p.status) && !p.Slot().Spent() && p.err == nil && (p.function == nil || p.template == nil)
+}
+
+// moved reports whether a pod that had the first addresses now has others.
+func moved(was, is backend.Pod) bool {
+	return was.Address != "" && is.Address != "" && (was.Address != is.Address || was.DirectAddress != is.DirectAddress)
 }
 
 func (p *pod) stateful() bool { return p.function != nil && p.function.limits.mode == Stateful }

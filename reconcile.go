@@ -15,7 +15,7 @@ import (
 // before the next acts on it, so that no pod is started or evicted for a need that has passed.
 func (m *manager) reconcile() {
 	for m.ctx.Err() == nil {
-		if m.replicas.step() {
+		if m.replicas.step() || m.nodes.step() {
 			continue
 		} else if p := m.podAgenda.Next(); p != nil {
 			m.reconcilePod(p)
@@ -33,7 +33,8 @@ func (m *manager) reconcile() {
 		m.awaited = nil
 		close(m.reached)
 	}
-	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(), m.leftovers.deadline(), m.replicas.deadline())
+	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(),
+		m.leftovers.deadline(), m.replicas.deadline(), m.nodes.detector.Deadline())
 	if at != 0 && agenda.Earliest(at, m.wakeAt) != m.wakeAt {
 		m.wakeAt = at
 		m.timer.Reset(at - m.now)
@@ -42,6 +43,7 @@ func (m *manager) reconcile() {
 
 // reconcilePod does what one pod's state and the time call for.
 func (m *manager) reconcilePod(p *pod) {
+	m.nodes.tend(p)
 	p.loans.tend()
 	defer p.loans.follow()
 	switch p.life.State() {
@@ -128,7 +130,7 @@ func (m *manager) reconcileRoom() bool {
 	} else if p.removed {
 		m.replicas.gifts.beg(p)
 	} else if t := p.nextStart(); t != nil {
-		m.fleet.start(p, t, m.presence.member.ID())
+		m.fleet.start(p, t, m.presence.member.ID(), m.nodes.detector.Placement())
 	}
 	return true
 }

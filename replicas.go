@@ -175,6 +175,15 @@ func (r *replicas) configured(p *pool, limitsChanged bool) {
 	r.catalog.changed(p)
 }
 
+// shareDoubt tells the other replicas of a pod that has failed a probe, so that they make their own sooner.
+func (r *replicas) shareDoubt(pod string) {
+	if r != nil {
+		for id := range r.roster.peers {
+			r.node.Send(replica.Link{Peer: id}, loan.Message{Kind: loan.Doubt, Text: pod})
+		}
+	}
+}
+
 // leave ends a closing instance's part once it has no loan, and has left its shards and their
 // pods to others. It reports whether that is so.
 func (r *replicas) leave() bool {
@@ -219,6 +228,8 @@ func (r nodeHost) Message(from replica.Link, m loan.Message) {
 	switch m.Kind {
 	case loan.Has:
 		r.catalog.heard(from.Peer, m)
+	case loan.Doubt:
+		r.m.nodes.detector.Hint(r.m.now, m.Text, true)
 	case loan.Beg:
 		r.gifts.begged(order{from.Peer, m.ID}, m.Text)
 	case loan.Gift:

@@ -108,7 +108,11 @@ func (ts *templates) backendRecovered() {
 func (ts *templates) overdue(p *pod) bool {
 	now, since, timeout := ts.pool.now, p.life.Since(), ts.pool.env.StartTimeout
 	if now >= since+timeout {
-		ts.failed(p, health.Starting, fmt.Errorf("pod %s was not ready within Environment.StartTimeout, %v", p.info.Name, timeout))
+		err := fmt.Errorf("pod %s was not ready within Environment.StartTimeout, %v", p.info.Name, timeout)
+		if p.status.Reason != "" {
+			err = fmt.Errorf("%w: %s", err, p.status.Reason)
+		}
+		ts.failed(p, health.Starting, err)
 		return true
 	}
 	p.task.MarkDirtyAt(since + timeout)

@@ -114,23 +114,19 @@ func (f *function) releaseWarm(l *Lease, now instant) bool {
 	return l.began == 0
 }
 
-// release ends a lease. It reports whether that was still held, and why its pod must drain, if it must.
-func (f *function) release(l *Lease, discard bool) (held bool, reason Reason) {
+// release ends a lease, and reports whether that was still held.
+func (f *function) release(l *Lease, discard bool) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if l.began == 0 {
-		return false, ""
+		return false
 	}
 	f.endLease(l, f.pool.now)
 	f.task.MarkDirty()
-	switch l.pod.use.watched = false; {
-	case discard:
+	if l.pod.use.watched = false; discard {
 		f.serving.Remove(l.pod)
-		return true, ReasonDiscarded
-	case l.pod.Slot().Spent():
-		return true, ReasonUsed
 	}
-	return true, ""
+	return true
 }
 
 // endLease needs the lock.

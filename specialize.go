@@ -302,6 +302,13 @@ func (f *function) lost(p *pod, cause error) {
 	}
 }
 
+// replaceHung reports whether a pod that does not answer may be replaced now.
+func (f *function) replaceHung() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.limits.mode == Shared && f.health.ReplaceHung(f.pool.now, f.pool.random)
+}
+
 // sleep reports whether the whole duration passed before the context ended.
 func sleep(ctx context.Context, d time.Duration) bool {
 	select {

@@ -16,6 +16,8 @@ type Stats struct {
 	BackendError string
 	// DroppedEvents counts the events that Config.OnEvent was too slow to receive.
 	DroppedEvents int64
+	// SilentNodes are those that do not answer while others do, sorted. New pods avoid them.
+	SilentNodes []string
 	// Environments are sorted by name.
 	Environments []EnvironmentStats
 	// Functions are those with a pod, a loan, a waiter, a floor or a remembered failure, sorted by name,
@@ -119,6 +121,7 @@ func (m *manager) Stats() Stats {
 	m.lock()
 	now := m.now
 	stats := Stats{Instance: m.presence.member.ID(), BackendError: errorText(m.presence.err()), DroppedEvents: m.report.events.Dropped()}
+	stats.SilentNodes = slices.Clone(m.nodes.detector.Avoided())
 	for _, p := range m.pools {
 		stats.Environments = append(stats.Environments, p.stats())
 	}

@@ -2,8 +2,10 @@ package poolmgr
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/plan"
 	"github.com/poolmgr/poolmgr/internal/ranked"
@@ -17,6 +19,7 @@ type template struct {
 	starting, blocked, warm ranked.Heap[*pod] // oldest first
 	doubtful                int               // failed creates that may have happened, and are not yet undone
 	health                  health.Template
+	waitsFor                string // what the backend last said that a pod of the scope's may be waiting for
 }
 
 // pods returns the generic pods, the least ready first.
@@ -41,6 +44,21 @@ func (t *template) cause(now instant) error {
 		return err
 	}
 	return t.blocked.First().obstacle()
+}
+
+// sawPod takes in a report on any instance's pod.
+func (t *template) sawPod(s backend.Status) {
+	if s.Record.Function == "" && s.Record.Fingerprint == t.fingerprint && (s.Phase == backend.Ready || s.Phase < backend.Ready && s.Reason != "") {
+		t.waitsFor = s.Reason
+	}
+}
+
+// delay is cause, or else what may be keeping pods from starting, or nil.
+func (t *template) delay(now instant) error {
+	if err := t.cause(now); err != nil || t.waitsFor == "" {
+		return err
+	}
+	return errors.New("a pod has not started: " + t.waitsFor)
 }
 
 // failing reports whether the cause is more than one mishap.

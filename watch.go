@@ -74,10 +74,16 @@ func (s *presence) checkEcho() {
 
 func (s *presence) sawPod(status backend.Status) {
 	view, fleet := s.m.leftovers.view, s.m.fleet
-	if watch, _ := view.Watch(); !fleet.sawPod(status, watch) && view.SawPod(status) {
+	watch, _ := view.Watch()
+	if !fleet.sawPod(status, watch) && view.SawPod(status) {
 		fleet.claimAddress(status.Pod.Address, nil)
 	}
+	if pool := s.m.pools[status.Record.Environment]; pool != nil {
+		pool.templates.current.sawPod(status)
+	}
 	s.m.replicas.sawPod(status)
+	s.m.nodes.sawPod(status, watch)
+	s.m.holds.sawPod(status)
 }
 
 func (s *presence) sawPodGo(name string) {
@@ -85,6 +91,8 @@ func (s *presence) sawPodGo(name string) {
 	s.m.fleet.sawPodGo(name)
 	s.m.room.stopped(name, s.m.now)
 	s.m.replicas.sawPodGo(name)
+	s.m.nodes.detector.Gone(name)
+	s.m.timeouts.reset(name)
 }
 
 func (s *presence) sawHeartbeat(h backend.Heartbeat) {
@@ -110,6 +118,8 @@ func (s *presence) sawAll(struct{}) {
 	watch, _ := m.leftovers.view.Watch()
 	m.fleet.sawAll(watch)
 	m.replicas.sawAll(watch)
+	m.nodes.detector.Synced(watch)
+	m.timeouts.byPod.Clear() // some of those pods may have gone unseen
 	for _, p := range m.pools {
 		p.templates.backendRecovered()
 	}

@@ -18,7 +18,7 @@ const maxErrorText = 4096
 
 // sentinels are the errors that keep their identity. A message names each by its text.
 var sentinels = []error{
-	ErrClosed, ErrInvalid, ErrUnknownEnvironment, ErrOverloaded, ErrCannotStart, ErrLoadFailed, ErrNoPod, ErrPodElsewhere, ErrPodLost,
+	ErrClosed, ErrInvalid, ErrUnknownEnvironment, ErrOverloaded, ErrCannotStart, ErrLoadFailed, ErrNoPod, ErrPodElsewhere, ErrPodLost, ErrNodeSilent,
 	ErrNotStarted, ErrBadPod, backend.ErrNotFound, backend.ErrConflict, backend.ErrRefused, context.Canceled, context.DeadlineExceeded,
 }
 

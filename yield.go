@@ -22,7 +22,8 @@ func (f *function) tend(p *pod) (reason Reason) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	u, slot, now := &p.use, p.Slot(), f.pool.now
-	if outdated := p.fingerprint() != f.pool.fingerprint() && !f.pool.removed && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
+	// A pod whose node has stopped reporting is rolled too, since nothing would tell of its end.
+	if outdated := (p.fingerprint() != f.pool.fingerprint() || p.status.Stale) && !f.pool.removed && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
 		if u.place.Remove(); outdated {
 			f.outdated.Append(&u.place)
 		}
@@ -128,7 +129,8 @@ func (f *function) yield(p *pod) bool {
 func (f *function) beginSwap() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if p := f.outdated.Late(); f.pool.now >= p.busyUntil() { // a looked-up pod cannot be seen to fall idle
+	// A looked-up pod cannot be seen to fall idle. And where one node is silent, no pod may start at all.
+	if p := f.outdated.Late(); f.pool.now >= p.busyUntil() && (!p.status.Stale || f.pool.templates.current.warm.Len() > 0) {
 		p.use.swapping = true
 		f.holdBack(p, f.pool.now+max(2*f.outlook.LeaseTime(), leastSwapWait))
 		p.task.MarkDirty()

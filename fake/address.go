@@ -52,6 +52,9 @@ func (a *addresses) free(address string) {
 	a.freed = append(a.freed, address)
 }
 
-func podAt(name, address string) backend.Pod {
-	return backend.Pod{Name: name, Address: address, DirectAddress: address}
+// SetAddress gives the named pod another host:port under the same name, as when its sandbox is made anew.
+func (b *Backend) SetAddress(name, address string) {
+	b.alter(name, func(s *backend.Status) { setAddress(&s.Pod, address) })
 }
+
+func setAddress(p *backend.Pod, address string) { p.Address, p.DirectAddress = address, address }

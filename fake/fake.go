@@ -5,7 +5,8 @@
 // its time from package time, so it works inside testing/synctest.
 //
 // Pods are Ready at once. To make things go wrong, use [Backend.SetStart], [Backend.SetPhase],
-// [Backend.Remove] and [Backend.Vanish] on pods, and [Backend.SetHook], [Backend.SetLag],
+// [Backend.Remove], [Backend.Vanish] and [Backend.Evict] on pods, [Backend.SetNodeSilent] on nodes, and
+// [Backend.SetHook], [Backend.SetLag],
 // [Backend.SetOutage] and [Backend.BreakWatches] on the connection.
 package fake
 
@@ -45,6 +46,7 @@ type cluster struct {
 	tables     shrink.Map[string, backend.Table] // by scope
 	watches    []*watch
 	addresses  addresses
+	nodes      []*node
 	network    network // has its own lock
 	start      func(backend.CreateRequest) Start
 	handler    func(backend.Pod) http.Handler

@@ -22,12 +22,15 @@ import (
 )
 
 func TestTheFakeConforms(t *testing.T) {
+	t.Parallel()
 	b := fake.New()
+	b.SetNodes("one", "two")
 	backendtest.Run(t, backendtest.Config{
 		Backend:       b,
 		Template:      "python",
 		OtherTemplate: "node",
 		Crash:         func(p backend.Pod) { b.SetPhase(p.Name, backend.Failed, "killed") },
+		Evict:         func(p backend.Pod) { b.Evict(p.Name) },
 	})
 }
 

@@ -43,6 +43,16 @@ func (b *Backend) SetPhase(name string, phase backend.Phase, reason string) {
 	}
 }
 
+// alter changes the named pod's status, and reports it.
+func (b *Backend) alter(name string, change func(*backend.Status)) {
+	c := b.lock()
+	defer c.mu.Unlock()
+	for _, p := range c.named.Get(name) {
+		change(&p.status)
+		c.publish(p.scope, podEvent(p.status))
+	}
+}
+
 // Remove deletes the named pod behind its owner's back. It does nothing if there is none.
 func (b *Backend) Remove(name string) { b.Vanish(name)() }
 
@@ -76,16 +86,25 @@ func (c *cluster) begin(p *pod, start Start) {
 	} else if start.Block != "" {
 		phase, reason = backend.Blocked, start.Block
 	}
+	finish := func() {
+		if p.node.silent() {
+			p.postponed = func() { c.move(p, phase, reason) }
+		} else {
+			c.move(p, phase, reason)
+		}
+	}
+	if start.Delay > 0 || p.node.silent() {
+		c.publish(p.scope, podEvent(p.status))
+	}
 	if start.Delay <= 0 {
-		c.move(p, phase, reason)
+		finish()
 		return
 	}
-	c.publish(p.scope, podEvent(p.status))
 	p.starting = time.AfterFunc(start.Delay, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if p.starting != nil {
-			c.move(p, phase, reason)
+			finish()
 		}
 	})
 }
@@ -98,10 +117,10 @@ func (c *cluster) move(p *pod, phase backend.Phase, reason string) {
 	p.cancelStart()
 	switch phase {
 	case backend.Ready:
-		if p.server != nil {
-			p.status.Pod = p.server.pod
+		if p.server != nil && p.status.Pod.Address == "" {
+			setAddress(&p.status.Pod, p.server.address)
 		} else if p.status.Pod.Address == "" {
-			p.status.Pod = podAt(p.name, c.addresses.take())
+			setAddress(&p.status.Pod, c.addresses.take())
 		}
 	case backend.Failed:
 		c.stop(p)

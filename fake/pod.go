@@ -17,6 +17,12 @@ type pod struct {
 	starting *time.Timer // until Start.Delay has passed
 	server   *server     // only with Serve
 	stopped  bool        // its runtime has ended and its address is free
+
+	node      *node  // nil if it has none
+	postponed func() // what happens to it once that is no longer silent
+	longest   time.Duration
+	evictedAt time.Time
+	holds     int
 }
 
 // CreatePod implements [backend.Backend]. It creates the pod even if its owner has no heartbeat.
@@ -27,7 +33,7 @@ func (b *Backend) CreatePod(ctx context.Context, req backend.CreateRequest) erro
 }
 
 func (b *Backend) create(req backend.CreateRequest) error {
-	p := &pod{key: key{req.Scope, req.Name}}
+	p := &pod{key: key{req.Scope, req.Name}, longest: req.MaxFunctionTimeout}
 	p.status = backend.Status{Pod: backend.Pod{Name: req.Name}, Record: req.Record}
 
 	// The test's own functions run between two spells under the lock, so that they may use the Backend.
@@ -48,7 +54,7 @@ func (b *Backend) create(req backend.CreateRequest) error {
 		start = plan(req)
 	}
 	if handler != nil {
-		if p.server, err = serve(req.Name, handler); err != nil {
+		if p.server, err = b.serve(p, handler); err != nil {
 			return err
 		}
 	}
@@ -62,6 +68,9 @@ func (b *Backend) create(req backend.CreateRequest) error {
 	c.pods.Set(p.key, p)
 	c.named.Set(p.name, append(c.named.Get(p.name), p))
 	c.count(p, +1)
+	if !c.place(p, req.Placement) {
+		start = Start{Block: "no node is left that it may use"}
+	}
 	c.begin(p, start)
 	return nil
 }
@@ -92,7 +101,7 @@ func (b *Backend) UpdatePod(ctx context.Context, req backend.UpdateRequest) (bac
 	return backend.Status{}, err
 }
 
-// DeletePod implements [backend.Backend]. The pod goes at once.
+// DeletePod implements [backend.Backend]. The pod goes at once, unless its node is silent.
 func (b *Backend) DeletePod(ctx context.Context, req backend.DeleteRequest) error {
 	return b.write(ctx, Call{Op: OpDeletePod, Name: req.Name}, func(c *cluster) error {
 		p := c.pods.Get(key{req.Scope, req.Name})
@@ -102,10 +111,22 @@ func (b *Backend) DeletePod(ctx context.Context, req backend.DeleteRequest) erro
 		if !req.If.Holds(p.status.Record) {
 			return podError(req.Name, backend.ErrConflict)
 		}
-		c.remove(p)
-		c.publish(p.scope, podGoneEvent(p.name))
+		c.terminate(p)
 		return nil
 	})
+}
+
+// terminate has p go, as soon as its node can say that it has.
+func (c *cluster) terminate(p *pod) {
+	switch {
+	case c.pods.Get(p.key) != p:
+	case p.node.silent():
+		c.move(p, backend.Deleting, "")
+		p.postponed = func() { c.terminate(p) }
+	default:
+		c.remove(p)
+		c.publish(p.scope, podGoneEvent(p.name))
+	}
 }
 
 func podError(name string, cause error) error { return fmt.Errorf("fake: pod %s: %w", name, cause) }
@@ -127,7 +148,9 @@ func (c *cluster) count(p *pod, delta int) {
 func (c *cluster) remove(p *pod) {
 	c.stop(p)
 	c.count(p, -1)
-	c.pods.Delete(p.key)
+	if c.pods.Delete(p.key); p.node != nil {
+		p.node.pods--
+	}
 	if rest := slices.DeleteFunc(c.named.Get(p.name), func(q *pod) bool { return q == p }); len(rest) > 0 {
 		c.named.Set(p.name, rest)
 	} else {

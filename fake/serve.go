@@ -23,21 +23,30 @@ func (b *Backend) Serve(f func(backend.Pod) http.Handler) {
 }
 
 type server struct {
-	pod  backend.Pod
-	http http.Server
-	done chan struct{}
+	address string
+	http    http.Server
+	done    chan struct{}
 }
 
-func serve(name string, f func(backend.Pod) http.Handler) (*server, error) {
+func (b *Backend) serve(p *pod, f func(backend.Pod) http.Handler) (*server, error) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
-		return nil, podError(name, fmt.Errorf("%w: %w", backend.ErrRefused, err))
+		return nil, podError(p.name, fmt.Errorf("%w: %w", backend.ErrRefused, err))
 	}
-	s := &server{pod: podAt(name, l.Addr().String()), done: make(chan struct{})}
+	s, info := &server{address: l.Addr().String(), done: make(chan struct{})}, backend.Pod{Name: p.name}
+	setAddress(&info, s.address)
+	handler := f(info)
+	if handler == nil {
+		handler = http.NotFoundHandler()
+	}
 	s.http.ReadHeaderTimeout = time.Minute
-	if s.http.Handler = f(s.pod); s.http.Handler == nil {
-		s.http.Handler = http.NotFoundHandler()
-	}
+	s.http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		c := b.lock()
+		placed, silent := p.status.Pod, p.node.silent()
+		if c.mu.Unlock(); !silent || b.Probe(r.Context(), placed) == nil {
+			handler.ServeHTTP(w, r)
+		}
+	})
 	go func() {
 		defer close(s.done)
 		_ = s.http.Serve(l) // ends at close, and closes l

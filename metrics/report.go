@@ -10,6 +10,7 @@ import (
 
 var (
 	backendUp     = prometheus.NewDesc("poolmgr_backend_up", "1 if the heartbeat and the watch both work.", nil, nil)
+	silentNodes   = prometheus.NewDesc("poolmgr_silent_nodes", "Nodes that do not answer while others do.", nil, nil)
 	droppedEvents = prometheus.NewDesc("poolmgr_dropped_events_total", "Events that the host was too slow to receive.", nil, nil)
 
 	peers      = prometheus.NewDesc("poolmgr_peers", "Other live replicas, by whether they answer.", []string{"state"}, nil)
@@ -51,6 +52,7 @@ func report(stats poolmgr.Stats, tallyOf func(environment string) *tally) []prom
 	}
 
 	gauge(backendUp, up(stats.BackendError))
+	gauge(silentNodes, len(stats.SilentNodes))
 	counter(droppedEvents, stats.DroppedEvents)
 	if stats.Shards+len(stats.Peers) > 0 { // it has Config.Peers
 		answering := slices.DeleteFunc(slices.Clone(stats.Peers), func(p poolmgr.PeerStats) bool { return p.Unreachable != "" })

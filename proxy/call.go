@@ -75,18 +75,12 @@ func (c *call) do(out *http.Request) (res *http.Response, err error) {
 		}
 		pod := lease.Pod()
 		res, err := c.send(lease, podKey{pod.Name, pod.Address}, out)
-		switch {
-		case err == nil:
+		if err == nil {
 			return res, nil
-		case errors.Is(err, errBadPod) && c.ctx.Err() == nil:
-			lease.Discard()
-			if pods < maxPods {
-				continue
-			}
-		default:
-			lease.Release()
 		}
-		return nil, c.wrap(pod.Name, err)
+		if lease.Release(); !errors.Is(err, errBadPod) || c.ctx.Err() != nil || pods == maxPods {
+			return nil, c.wrap(pod.Name, err)
+		}
 	}
 }
 
@@ -118,13 +112,9 @@ func (c *call) send(lease *poolmgr.Lease, pod podKey, out *http.Request) (*http.
 func (c *call) connect(lease *poolmgr.Lease, pod podKey) (*conn, error) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
-	lost := lease.Done()
 	go func() {
-		select {
-		case <-lost:
-			cancel()
-		case <-ctx.Done():
-		}
+		await(ctx, lease, func() { lease.Report(poolmgr.Silent) })
+		cancel()
 	}()
 	conn, err := dial(ctx, pod, pod.address)
 	// A Service that is new, or whose name does not resolve, says nothing about its pod.
@@ -140,15 +130,33 @@ func (c *call) connect(lease *poolmgr.Lease, pod podKey) (*conn, error) {
 	return nil, c.unsent(lease, err)
 }
 
-// unsent marks a new connection's failure with errBadPod, if the pod is to blame. It does not wrap
-// the failure, since the timeout of a dial is not the request's.
+// await returns when the context ends or the pod is lost. Meanwhile it calls silent at intervals.
+func await(ctx context.Context, lease *poolmgr.Lease, silent func()) {
+	for ticks := time.Tick(poolmgr.SilentAfter); ; silent() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-lease.Done():
+			return
+		case <-ticks:
+		}
+	}
+}
+
+// unsent tells the Manager of a new connection's failure, and marks it with errBadPod if another
+// pod may do. It does not wrap the failure, since the timeout of a dial is not the request's.
 func (c *call) unsent(lease *poolmgr.Lease, err error) error {
+	refused := errors.Is(err, syscall.ECONNREFUSED)
 	switch {
 	case lease.Err() != nil:
 		return fmt.Errorf("%w: %w", errBadPod, lease.Err())
-	case ourFault(err), !errors.Is(err, syscall.ECONNREFUSED) && c.target.Function.Mode == poolmgr.Stateful:
+	case ourFault(err), !refused && c.target.Function.Mode == poolmgr.Stateful:
 		// A busy pod or a brief network fault looks the same, and state is not given up on a guess.
 		return errors.New(err.Error())
+	case refused:
+		lease.Discard()
+	default:
+		lease.Report(poolmgr.Unreachable)
 	}
 	return fmt.Errorf("%w: %v", errBadPod, err)
 }

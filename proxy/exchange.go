@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -8,6 +9,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/poolmgr/poolmgr"
@@ -29,6 +31,7 @@ type exchange struct {
 
 	watcher *time.Timer
 	body    io.Reader
+	silent  atomic.Bool // the pod has kept the request waiting
 
 	mu    sync.Mutex // guards the rest
 	begun bool       // the response has been handed out
@@ -44,6 +47,7 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	body.wanted = x.conn.life
 	res, err := x.conn.client.RoundTrip(out)
 	if err == nil {
+		x.lease.Report(poolmgr.Answered)
 		if err = x.begin(res); err == nil {
 			return res, nil
 		}
@@ -52,7 +56,12 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	unsent := !x.conn.wrote.Load() && !body.touched.Load()
 	switch {
 	case x.call.ctx.Err() != nil:
-		x.end(x.call.interruption())
+		why := x.call.interruption()
+		// A client with less patience than the timeout counts too, but not one that was slow to send.
+		if res == nil && !unsent && !body.pending() && (x.silent.Load() || errors.Is(why, context.DeadlineExceeded)) {
+			x.lease.Report(poolmgr.TimedOut)
+		}
+		x.end(why)
 	case body.failure() != nil:
 		x.end(fmt.Errorf("%w: %w", errRequestBody, body.failure()))
 	case unsent && !x.conn.broke.Load():
@@ -96,10 +105,17 @@ func isEventStream(h http.Header) bool {
 
 // watch returns at the latest when the call ends.
 func (x *exchange) watch() {
-	select {
-	case <-x.call.ctx.Done():
+	await(x.call.ctx, x.lease, func() {
+		x.mu.Lock()
+		waiting := !x.begun && x.err == nil
+		if x.mu.Unlock(); waiting {
+			x.silent.Store(true)
+			x.lease.Report(poolmgr.Silent)
+		}
+	})
+	if x.call.ctx.Err() != nil {
 		x.end(x.call.interruption())
-	case <-x.lease.Done():
+	} else {
 		x.end(x.lease.Err())
 	}
 }

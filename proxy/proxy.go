@@ -14,7 +14,9 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
+	"net/textproto"
 	"sync"
 	"time"
 
@@ -100,6 +102,16 @@ func (s *serving) finish() {
 }
 
 func (s *serving) RoundTrip(out *http.Request) (*http.Response, error) {
+	// ReverseProxy passes on every interim answer, but the function was not asked for a 100.
+	if trace := httptrace.ContextClientTrace(out.Context()); trace != nil && trace.Got1xxResponse != nil {
+		pass := trace.Got1xxResponse
+		trace.Got1xxResponse = func(status int, header textproto.MIMEHeader) error {
+			if status == http.StatusContinue {
+				return nil
+			}
+			return pass(status, header)
+		}
+	}
 	res, err := s.call.do(out)
 	if err != nil {
 		return nil, err

@@ -5,6 +5,7 @@
 //
 // A backend that is also a [backend.Replicated] is checked against that too. Those tests leave
 // their tables behind, in scopes whose names begin with "scope-", since no method deletes one.
+// One that has [backend.Nodes] is checked against that, but the suite cannot make a node fall silent.
 //
 // It cannot see whether Watch leaves a goroutine, whether fingerprints hold across processes and
 // releases, or whether what was made for a pod goes with it. Test those beside the backend.
@@ -31,6 +32,9 @@ type Config struct {
 	BadTemplate any
 	// Crash ends the runtime of a Ready pod behind the backend's back. Nil skips the test of Failed.
 	Crash func(backend.Pod)
+	// Evict deletes a Ready pod behind the backend's back, as a node's drain does, once it has made
+	// the pod one that the backend can hold. Nil skips the test of [backend.Nodes]'s Hold.
+	Evict func(backend.Pod)
 	// Timeout bounds each call and each wait for an event. The default is one minute.
 	Timeout time.Duration
 }
@@ -44,6 +48,9 @@ func Run(t *testing.T, cfg Config) {
 	all := checks
 	if _, ok := cfg.Backend.(backend.Replicated); ok {
 		all = slices.Concat(checks, replicatedChecks)
+	}
+	if _, ok := cfg.Backend.(backend.Nodes); ok {
+		all = slices.Concat(all, nodeChecks)
 	}
 	for _, c := range all {
 		t.Run(c.name, func(t *testing.T) { c.run(newSuite(t, cfg)) })

@@ -22,7 +22,7 @@ var (
 func read(t *testing.T, pattern string) map[string]string {
 	files, wanted := map[string]string{}, regexp.MustCompile(pattern)
 	err := fs.WalkDir(repository, ".", func(name string, entry fs.DirEntry, err error) error {
-		if name == ".git" {
+		if name == ".git" && entry.IsDir() {
 			return fs.SkipDir
 		}
 		if err == nil && entry.Type().IsRegular() && wanted.MatchString(name) {

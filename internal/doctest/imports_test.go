@@ -20,7 +20,7 @@ var layers = map[string]struct {
 	passive      bool
 	own, modules string // this module's packages, and other modules
 }{
-	".":                     {own: "backend internal/agenda internal/backoff internal/claim internal/format internal/health internal/keepalive internal/link internal/loan internal/outbox internal/plan internal/podlife internal/quota internal/ranked internal/replica internal/scope internal/shard internal/shrink internal/slots internal/throttle internal/writer", modules: "github.com/hashicorp/golang-lru/v2 golang.org/x/sync"},
+	".":                     {own: "backend internal/agenda internal/backoff internal/claim internal/format internal/health internal/keepalive internal/link internal/loan internal/outbox internal/plan internal/podlife internal/quota internal/ranked internal/replica internal/scope internal/shard internal/shrink internal/silence internal/slots internal/throttle internal/writer", modules: "github.com/hashicorp/golang-lru/v2 golang.org/x/sync"},
 	"backend":               {},
 	"backend/backendtest":   {own: "backend"},
 	"cmd/poolmgr-loader":    {own: "internal/install internal/sidecar"},
@@ -56,6 +56,7 @@ var layers = map[string]struct {
 	"internal/shard":        {passive: true, own: "backend"},
 	"internal/shrink":       {passive: true},
 	"internal/sidecar":      {own: "internal/install internal/specialize"},
+	"internal/silence":      {passive: true, own: "backend internal/ranked internal/shrink"},
 	"internal/sim":          {},
 	"internal/sim/replicas": {},
 	"internal/slots":        {passive: true, own: "internal/ranked"},

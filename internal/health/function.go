@@ -31,6 +31,7 @@ const (
 var (
 	codePauses      = backoff.Policy{First: time.Second, Most: 2 * time.Minute}
 	blamelessPauses = backoff.Policy{First: time.Second, Most: 2 * time.Second}
+	hangPauses      = backoff.Policy{First: time.Minute, Most: time.Hour}
 	lossPauses      = backoff.Policy{First: time.Second, Most: young}
 )
 
@@ -51,6 +52,8 @@ type Function struct {
 	probation time.Duration // how long a pod must live to end the run of losses
 	clearAt   time.Duration // when that run is over
 	onTrial   bool          // a pod has loaded since the latest loss
+
+	hangs backoff.Streak // of pods that were replaced because they did not answer
 }
 
 // Loaded notes a successful load, and returns the pod's batch.
@@ -105,6 +108,19 @@ func (f *Function) Lost(now, loadedAt time.Duration, batch uint32, err error, ra
 	f.lostPods++
 	f.lossErr, f.onTrial = err, false
 	f.probation, f.clearAt = min(max(2*age, time.Second), young), now+memory
+}
+
+// ReplaceHung reports whether a pod that does not answer may be replaced now. The function may
+// just be slow, so each such replacement puts off the next, until none has been wanted for long.
+func (f *Function) ReplaceHung(now time.Duration, random *rand.Rand) bool {
+	if now < f.hangs.Until {
+		return false
+	}
+	if now >= f.hangs.Until+hangPauses.Most {
+		f.hangs = backoff.Streak{}
+	}
+	f.hangs.Fail(now, hangPauses, random)
+	return true
 }
 
 // Forgive forgets the failures, as when the template has changed.

@@ -38,7 +38,7 @@ func (m *Message) walk(c *codec) {
 	number(c, &m.Term)
 	number(c, &m.ID)
 	number(c, &m.IdleFor, &m.BusyFor, &m.Patience)
-	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All)
+	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All, &m.Hung)
 	c.text(&m.Instance, &m.Text)
 	c.list(&m.Borrowers)
 	if f := optional(c, &m.Function); f != nil {

@@ -39,7 +39,7 @@ func full() (m Message) {
 }
 
 // These bytes are version 1 of the protocol. A later release may only add to their end.
-const fullMessage = "21032304052425267f0160016301016201014a014b014c0c0d0f0e0101540155015601570158015901015c01015e"
+const fullMessage = "2103240405252627ff010161016401016301014a014b014c0c0d0f0e01015401550156015701580159015a01015d01015f"
 
 func TestEveryFieldCrossesInTheSameBytes(t *testing.T) {
 	m := full()

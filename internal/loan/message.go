@@ -39,10 +39,11 @@ const (
 	Synced                 // ends the answer to a Survey
 	Evict                  // a call: drain the pods of Function's name, and of its version unless All, and record that
 	Await                  // a call: wait until no borrower would hand out such a pod that drains
-	Note                   // a call: Pod may run requests for BusyFor, was Discarded, or was lost with Failure
+	Note                   // a call: Pod may run requests for BusyFor, was Discarded, is Hung, or was lost with Failure
 	Loaded                 // answers a Load
 	Gift                   // answers a Beg in Function's environment: a warm Pod whose fingerprint is Text, or a Failure
 	Has                    // it has the environment Text, whose MaxPods is Count and SpecializeTimeout is Patience; All ends the list
+	Doubt                  // a probe of the pod named Text has failed
 )
 
 // What a lender sends.
@@ -89,6 +90,7 @@ type Message struct {
 	Again        bool // in a Floor: it is no new call
 	ExistingOnly bool
 	Discard      bool
+	Hung         bool
 	All          bool
 }
 
@@ -142,7 +144,7 @@ func (m *Message) Valid() bool {
 // ForHost reports whether a message that a lender or a borrower has received is not about loans.
 func (m *Message) ForHost(lender bool) bool {
 	if lender {
-		return m.Kind == Loaded || m.Kind == Gift || m.Kind == Has
+		return m.Kind == Loaded || m.Kind == Gift || m.Kind == Has || m.Kind == Doubt
 	}
 	return m.Kind == Load || m.Kind == Abort || m.Kind == Beg
 }

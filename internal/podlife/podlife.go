@@ -116,7 +116,7 @@ func After(s State, report backend.Status) State {
 		return Draining
 	case !s.Generic():
 		return s // a function's pod is worth waiting for
-	case Ready(report):
+	case Ready(report) && !report.Stale:
 		return Warm
 	case s == Warm:
 		return Draining // a new one is cheaper than the doubt

@@ -25,6 +25,9 @@ func (x *Index[K, V]) Remove(k K, v V) {
 	}
 }
 
+// Has reports whether a key has a value.
+func (x *Index[K, V]) Has(k K) bool { return x.sets.Get(k) != nil }
+
 // Keys yields the keys that have a value.
 func (x *Index[K, V]) Keys() iter.Seq[K] { return maps.Keys(x.sets.items) }
 

@@ -28,12 +28,13 @@ func NewPod(owner any, name string, stored backend.Record) *Pod {
 	return &Pod{owner: owner, name: name, stored: stored}
 }
 
-// Create starts the pod.
-func (w *Writer) Create(p *Pod, template any) {
+// Create starts the pod. It fills in the request's scope, name and record.
+func (w *Writer) Create(p *Pod, request backend.CreateRequest) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	p.creating = true
-	w.enqueue(&call{pod: p, op: Create, template: template, record: p.stored})
+	request.Scope, request.Name, request.Record = w.scope, p.name, p.stored
+	w.enqueue(&call{pod: p, op: Create, create: &request, record: p.stored})
 }
 
 // Update replaces the pod's record.

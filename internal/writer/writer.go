@@ -82,7 +82,7 @@ type lane struct {
 type call struct {
 	pod      *Pod
 	op       Op
-	template any
+	create   *backend.CreateRequest
 	when     backend.Condition
 	record   backend.Record
 	failures int
@@ -171,7 +171,7 @@ func (w *Writer) send(ctx context.Context, c *call) (status backend.Status, err 
 	defer cancel()
 	switch c.op {
 	case Create:
-		err = w.backend.CreatePod(ctx, backend.CreateRequest{Scope: w.scope, Name: c.pod.name, Template: c.template, Record: c.record})
+		err = w.backend.CreatePod(ctx, *c.create)
 	case Update:
 		status, err = w.backend.UpdatePod(ctx, backend.UpdateRequest{Scope: w.scope, Name: c.pod.name, If: c.when, Record: c.record})
 		if err == nil {

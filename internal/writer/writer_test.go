@@ -49,7 +49,7 @@ func record(environment string, n int) backend.Record {
 
 func (r rig) create(name, environment string) *Pod {
 	p := NewPod(name, name, record(environment, 0))
-	r.Create(p, "template")
+	r.Create(p, backend.CreateRequest{Template: "template"})
 	return p
 }
 
