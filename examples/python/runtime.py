@@ -9,7 +9,8 @@ request to that function:
 A function returns str, bytes, or (body, status). The entry point is "module.function", or
 "function" for one in main.py or in a single file; the default is "main".
 
-It listens on $RUNTIME_HOST (default: all addresses) and $RUNTIME_PORT (default: 8888).
+It listens on $RUNTIME_HOST (default: all addresses) and $RUNTIME_PORT (default: 8888). On
+SIGTERM it stops listening, finishes the requests that are running, and exits.
 """
 
 from __future__ import annotations
@@ -18,13 +19,15 @@ import importlib
 import io
 import json
 import os
+import select
 import signal
 import socket
 import socketserver
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from email.message import Message
 from http.server import BaseHTTPRequestHandler
 from types import ModuleType
@@ -142,7 +145,35 @@ class Runtime:
         return Response(200, b"")
 
 
+class Traffic:
+    """The requests that are running."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.running = 0
+        self.stopping = False
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Keep the process from exiting."""
+        with self.changed:
+            self.running += 1
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.running -= 1
+                self.changed.notify()
+
+    def exit_when_idle(self) -> None:
+        """End the process, without waiting for connections or for the function's own threads."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.running == 0)
+            os._exit(0)
+
+
 RUNTIME = Runtime()
+TRAFFIC = Traffic()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -157,6 +188,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer
         raise AttributeError(name)
 
+    @TRAFFIC.request()
     def answer(self) -> None:
         """Read the rest of a request and reply to it."""
         try:
@@ -211,7 +243,8 @@ class Handler(BaseHTTPRequestHandler):
         has_body = status not in (204, 304)
         if has_body:
             head += f"Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n"
-        if self.close_connection:
+        if self.close_connection or TRAFFIC.stopping:
+            self.close_connection = True
             head += "Connection: close\r\n"
         sent = body if has_body and self.command != "HEAD" else b""
         self.wfile.write(head.encode() + b"\r\n" + sent)
@@ -222,6 +255,7 @@ class Server(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = True
     daemon_threads = True
+    timeout = 0
     request_queue_size = socket.SOMAXCONN
 
     def __init__(self, host: str, port: int) -> None:
@@ -243,11 +277,19 @@ class Server(socketserver.ThreadingTCPServer):
 
 def main() -> None:
     """Serve until told to stop."""
-    # The first process of a container ignores signals that it does not handle. The manager has
-    # drained the pod by then, and threads that the function started must not hold up the exit.
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: os._exit(0))
-    # So that what a function prints is neither late nor lost at that exit.
+    signalled, signaller = socket.socketpair()
+    pid = os.getpid()
+
+    def stop(*_: object) -> None:
+        if os.getpid() != pid:  # The function forked, as multiprocessing does.
+            os._exit(0)
+        TRAFFIC.stopping = True
+        signaller.send(b".")
+
+    # The first process of a container ignores signals that it does not handle.
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    # So that what a function prints is neither late nor lost at the exit.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     # Code is imported once, so a cache only slows that down.
@@ -257,7 +299,12 @@ def main() -> None:
     port = int(os.environ.get("RUNTIME_PORT", "8888"))
     server = Server(os.environ.get("RUNTIME_HOST", ""), port)
     print(f"listening on port {server.server_address[1]}")
-    server.serve_forever()
+    while not TRAFFIC.stopping:
+        # The timeout is for a signal that reaches another thread, and so does not wake this one.
+        if server.socket in select.select([server.socket, signalled], [], [], 0.5)[0]:
+            server.handle_request()
+    server.server_close()
+    TRAFFIC.exit_when_idle()
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -93,6 +94,16 @@ func (p process) expect(t *testing.T, method, path, body, want string) {
 	}
 }
 
+func (p process) dial(t *testing.T) net.Conn {
+	t.Helper()
+	conn, err := net.Dial("tcp", p.pod.Address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { conn.Close() })
+	return conn
+}
+
 func read(resp *http.Response) string {
 	defer resp.Body.Close()
 	body, err := io.ReadAll(resp.Body)
@@ -104,11 +115,7 @@ func read(resp *http.Response) string {
 
 func TestOneConnectionCarriesManyRequests(t *testing.T) {
 	p := serve(t, `def main(r): return f"{r.method} {r.path} {r.query} {r.headers['x-name']} {r.body!r}"`)
-	conn, err := net.Dial("tcp", p.pod.Address)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer conn.Close()
+	conn := p.dial(t)
 	answers := bufio.NewReader(conn)
 	for _, step := range []struct{ method, rest, want string }{
 		{"GET", "/a%20b?x=1+2&y= HTTP/1.1\r\nX-Name: é\r\n\r\n", "200 GET /a%20b {'x': '1 2', 'y': ''} Ã© b''"},
@@ -203,13 +210,75 @@ func TestALoadFailureBlamesTheFunctionAndSaysWhy(t *testing.T) {
 	}
 }
 
-func TestSIGTERMIsHandledEvenWithAThreadRunning(t *testing.T) {
-	p := serve(t, "import threading, time\nthreading.Thread(target=time.sleep, args=(600,), daemon=False).start()\ndef main(r): pass")
+// terminate sends SIGTERM while one connection is unused and another is kept alive.
+func (p process) terminate(t *testing.T) {
+	t.Helper()
+	p.dial(t)
+	conn := p.dial(t)
+	fmt.Fprint(conn, "GET / HTTP/1.1\r\n\r\n")
+	if _, err := http.ReadResponse(bufio.NewReader(conn), nil); err != nil {
+		t.Fatal(err)
+	}
 	if err := p.cmd.Process.Signal(syscall.SIGTERM); err != nil {
 		t.Fatal(err)
 	}
+	timer := time.AfterFunc(time.Minute, func() { _ = p.cmd.Process.Kill() })
+	t.Cleanup(func() { timer.Stop() })
+}
+
+func (p process) wantCleanExit(t *testing.T) {
+	t.Helper()
 	// Dying of the signal would not do: the first process of a container is immune to that.
 	if err := p.cmd.Wait(); err != nil {
 		t.Errorf("got %v, want a clean exit", err)
+	}
+}
+
+// waits has a thread that never ends. A POST answers with what is written to the named pipe "gate".
+const waits = `
+import os, threading
+threading.Thread(target=threading.Event().wait, daemon=False).start()
+def main(r): return open("gate").read() if r.method == "POST" else ""
+os.mkfifo("gate")`
+
+func TestSIGTERMEndsAnIdleRuntimeDespiteConnectionsAndThreads(t *testing.T) {
+	p := serve(t, waits)
+	p.terminate(t)
+	p.wantCleanExit(t)
+}
+
+func TestSIGTERMLetsARunningRequestFinish(t *testing.T) {
+	p := serve(t, waits)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	wg.Go(func() { p.expect(t, "POST", "/", "", "200 finished") })
+	gate, err := os.OpenFile(p.pod.Dir+"/gate", os.O_WRONLY, 0) // returns once the function reads
+	if err != nil {
+		t.Fatal(err)
+	}
+	p.terminate(t)
+	for { // until it has stopped listening
+		conn, err := net.Dial("tcp", p.pod.Address)
+		if err != nil {
+			break
+		}
+		conn.Close()
+		time.Sleep(5 * time.Millisecond)
+	}
+	fmt.Fprint(gate, "finished")
+	gate.Close()
+	p.wantCleanExit(t)
+}
+
+func TestAFunctionCanTerminateAProcessThatItForked(t *testing.T) {
+	p := serve(t, `
+import os, signal
+def main(r):
+    if (child := os.fork()) == 0:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(7)
+    return str(os.waitpid(child, 0)[1])`)
+	for range 2 {
+		p.expect(t, "GET", "/", "", "200 0")
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -27,12 +28,35 @@ const maxShellBody = 16 << 20
 // its output is the response.
 type shellRuntime struct{ script atomic.Pointer[string] }
 
+// runShellRuntime serves until ctx ends, and then lets the running requests finish.
 func runShellRuntime(ctx context.Context) error {
-	server := newServer(new(shellRuntime))
-	server.Addr = net.JoinHostPort(os.Getenv("RUNTIME_HOST"), cmp.Or(os.Getenv("RUNTIME_PORT"), "8888"))
-	context.AfterFunc(ctx, func() { server.Close() })
-	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
+	listener, err := net.Listen("tcp", net.JoinHostPort(os.Getenv("RUNTIME_HOST"), cmp.Or(os.Getenv("RUNTIME_PORT"), "8888")))
+	if err != nil {
 		return err
+	}
+	fmt.Println("listening on", listener.Addr())
+	// Server.Shutdown would poll, and wait seconds for a connection that has sent nothing.
+	busy, changed := map[net.Conn]bool{}, sync.NewCond(new(sync.Mutex))
+	server := newServer(new(shellRuntime))
+	server.ConnState = func(conn net.Conn, state http.ConnState) {
+		changed.L.Lock()
+		defer changed.L.Unlock()
+		if busy[conn] = true; state != http.StateActive {
+			delete(busy, conn)
+			changed.Signal()
+		}
+	}
+	context.AfterFunc(ctx, func() {
+		server.SetKeepAlivesEnabled(false)
+		listener.Close()
+	})
+	if err := server.Serve(listener); ctx.Err() == nil {
+		return err
+	}
+	changed.L.Lock()
+	defer changed.L.Unlock()
+	for len(busy) > 0 {
+		changed.Wait()
 	}
 	return nil
 }
