@@ -124,6 +124,8 @@ func TestASidecarThatIsNotReadyCostsNoCallOfTheSource(t *testing.T) {
 func TestASidecarThatHangsUpInMidCallIsABadPod(t *testing.T) {
 	r := newRig(t, true)
 	r.pod.LoaderAddress = address(serve(t, func(w http.ResponseWriter, req *http.Request) {
+		w.Header().Set("Poolmgr-Ready", "1")
+		w.WriteHeader(http.StatusContinue)
 		_, _ = req.Body.Read(make([]byte, 1))
 		hangUp(w, req)
 	}))
@@ -139,6 +141,7 @@ func TestTheRuntimesFailureIsClassified(t *testing.T) {
 		"syntax error": {status(500, "Syntax\x1b Error:\n  line 3\xff"), unmarked, "answered 500: Syntax Error: line 3?"},
 		"endless":      {status(500, strings.Repeat("x", 1<<20)), unmarked, "xxx..."},
 		"redirect":     {http.RedirectHandler("/elsewhere", http.StatusTemporaryRedirect).ServeHTTP, unmarked, "answered 307"},
+		"unavailable":  {status(503, "busy"), unmarked, "answered 503: busy"},
 		"crash":        {hangUp, poolmgr.ErrBadPod, "the call to the runtime broke off"},
 	} {
 		check := func(r *rig, err error) {

@@ -1,6 +1,7 @@
 package sidecar
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -32,34 +33,56 @@ func Open(ctx context.Context, address, token string) (*Call, error) {
 	if token == "" || strings.ContainsFunc(token, unicode.IsControl) {
 		return nil, specialize.BadPod.Errorf("the pod has a sidecar but no valid token")
 	}
-	conn, err := specialize.Dial(ctx, peer, address)
+	call, ready, err := greet(ctx, address, token)
+	if err == nil && !ready {
+		if err = call.probe(ctx); err == nil {
+			call, _, err = greet(ctx, address, token)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
-	if err := greet(ctx, conn, token); err != nil {
-		conn.Close()
-		return nil, err
-	}
-	return &Call{conn}, nil
+	_ = call.conn.SetDeadline(time.Time{})
+	return call, nil
 }
 
-func greet(ctx context.Context, conn *specialize.Conn, token string) error {
+// greet starts a call and waits for a 100. It reports whether that was surely a sidecar's.
+func greet(ctx context.Context, address, token string) (call *Call, ready bool, err error) {
+	conn, err := specialize.Dial(ctx, peer, address)
+	if err != nil {
+		return nil, false, err
+	}
 	_ = conn.SetDeadline(time.Now().Add(greetingTimeout))
 	// If the write fails, so does the read.
 	_, _ = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: sidecar\r\nAuthorization: Bearer %s\r\nConnection: close\r\n"+
 		"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n", loadPath, token)
-	status, body, err := conn.ReadResponse()
+	resp, err := conn.ReadResponse()
+	if err == nil && resp.StatusCode == http.StatusContinue {
+		return &Call{conn}, resp.Header.Get(readyHeader) != "", nil
+	}
+	defer conn.Close()
 	if err != nil {
-		if ctx.Err() != nil {
-			err = ctx.Err()
-		}
-		return specialize.BadPod.Errorf("the sidecar did not answer: %w", err)
+		return nil, false, noAnswer(ctx, err)
 	}
-	if status != http.StatusContinue {
-		return readFailure(status, body)
+	return nil, false, readFailure(resp, specialize.NotStarted)
+}
+
+// probe ends the call with no function, and returns nil if a sidecar that is ready answered it.
+func (c *Call) probe(ctx context.Context) error {
+	defer c.Close()
+	_, _ = io.WriteString(c.conn, "0\r\n\r\n")
+	resp, err := c.conn.ReadVerdict()
+	if err != nil {
+		return noAnswer(ctx, err)
 	}
-	_ = conn.SetDeadline(time.Time{})
+	if err := readFailure(resp, specialize.NotStarted); err.Error() != noFunction {
+		return err
+	}
 	return nil
+}
+
+func noAnswer(ctx context.Context, err error) error {
+	return specialize.BadPod.Errorf("the sidecar did not answer: %w", cmp.Or(ctx.Err(), err))
 }
 
 // Close ends the call.
@@ -82,20 +105,27 @@ func (c *Call) Load(ctx context.Context, m *install.Manifest, payload [][]byte) 
 	chunk = append(chunk, []byte("\r\n0\r\n\r\n"))
 	_, _ = chunk.WriteTo(c.conn.Conn)
 
-	status, body, err := c.conn.ReadResponse()
+	resp, err := c.conn.ReadVerdict()
 	switch {
 	case err != nil:
 		return specialize.Broken(ctx, peer, err)
-	case status == http.StatusNoContent:
+	case resp.StatusCode == http.StatusNoContent:
 		return nil
 	}
-	return readFailure(status, body)
+	// The sidecar was there a moment ago, and may have been sent the function.
+	return readFailure(resp, specialize.BadPod)
 }
 
-func readFailure(status int, body io.Reader) error {
+// readFailure turns an answer into an error. A proxy's word that it did not get through is of the
+// kind unreached.
+func readFailure(resp *http.Response, unreached specialize.Kind) error {
 	var f failure
-	if json.NewDecoder(body).Decode(&f) != nil || f.Message == "" {
-		return specialize.BadPod.Errorf("the sidecar answered %d with no reason; is it poolmgr-loader?", status)
+	if json.NewDecoder(resp.Body).Decode(&f) != nil || f.Kind == "" || f.Message == "" {
+		switch resp.StatusCode {
+		case http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+			return unreached.Errorf("a proxy before the sidecar answered %d", resp.StatusCode)
+		}
+		return specialize.BadPod.Errorf("the sidecar answered %d with no reason; is it poolmgr-loader?", resp.StatusCode)
 	}
 	if f.Kind != specialize.NotStarted && f.Kind != specialize.BadFunction {
 		f.Kind = specialize.BadPod // The safe reading of a kind from a later release.

@@ -37,7 +37,7 @@ type Handler struct {
 var (
 	errUsed       = specialize.BadPod.Errorf("the sidecar has been used already")
 	errStopping   = specialize.BadPod.Errorf("the pod is stopping")
-	errNoFunction = specialize.BadPod.Errorf("the manager sent no function")
+	errNoFunction = specialize.BadPod.Errorf(noFunction)
 )
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -77,8 +77,12 @@ func (h *Handler) serveLoad(w http.ResponseWriter, r *http.Request) {
 	}
 	defer runtime.Close()
 	_ = http.NewResponseController(w).SetReadDeadline(time.Time{}) // The manager decides how long a load may take.
+	if r.Header.Get("Expect") != "" {                              // A proxy may have answered that itself.
+		w.Header().Set(readyHeader, "1")
+		w.WriteHeader(http.StatusContinue)
+	}
 
-	req, err := h.install(r.Context(), bufio.NewReader(r.Body)) // The first read answers 100.
+	req, err := h.install(r.Context(), bufio.NewReader(r.Body))
 	// Answering a caller that is still sending could reset the connection and lose the answer.
 	// And only at the body's end does the server begin to notice a caller that hangs up.
 	_, _ = io.Copy(io.Discard, r.Body)

@@ -15,6 +15,11 @@
 // install.Manifest as one line of JSON, and then its payload. So a pod that is not ready costs no
 // fetching, and whatever else has come to listen at the address gets no secret unless it asks.
 //
+// A mesh's proxy sends a 100 of its own, whatever is behind it, so the sidecar's has the header
+// Poolmgr-Ready. After one without it, from a proxy or a sidecar of the first release, the manager
+// ends the call with an empty body. Every release answers that with 422 and the message noFunction
+// if it is ready, and stays untouched. The manager then calls again, and trusts any 100.
+//
 // The final answer is 204, or an error status with a failure as JSON. Both ends ignore fields
 // that they do not know. A change that the other end must not ignore takes a new path.
 //
@@ -42,6 +47,10 @@ const (
 	loadPath  = "/v1/load"
 	drainPath = "/v1/drain"
 	holdPath  = "/v1/hold"
+
+	readyHeader = "Poolmgr-Ready"
+	noFunction  = "the manager sent no function"
+
 	// maxManifest is more than any valid manifest takes.
 	maxManifest = 2 << 20
 )

@@ -44,17 +44,26 @@ func Dial(ctx context.Context, peer, address string) (*Conn, error) {
 	}, nil
 }
 
-// ReadResponse reads the head of the next answer. Its body needs no closing.
-func (c *Conn) ReadResponse() (status int, body io.Reader, err error) {
+// ReadResponse reads the head of the next answer, which may be an interim one. Its body needs no closing.
+func (c *Conn) ReadResponse() (*http.Response, error) {
 	resp, err := http.ReadResponse(c.answers, nil)
 	if err == nil {
-		return resp.StatusCode, resp.Body, nil
+		return resp, nil
 	}
 	if _, ok := errors.AsType[net.Error](err); !ok && !errors.Is(err, io.ErrUnexpectedEOF) {
 		// The parser's errors quote what the peer sent, which may be a secret.
 		err = errors.New("the answer is not HTTP")
 	}
-	return 0, nil, err
+	return nil, err
+}
+
+// ReadVerdict is ReadResponse for the final answer.
+func (c *Conn) ReadVerdict() (*http.Response, error) {
+	for {
+		if resp, err := c.ReadResponse(); err != nil || resp.StatusCode >= http.StatusOK {
+			return resp, err
+		}
+	}
 }
 
 // Close closes the connection. It may be called more than once.

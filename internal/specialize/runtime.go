@@ -31,6 +31,10 @@ type Request struct {
 
 // A Runtime is a runtime that is known to listen.
 type Runtime struct {
+	// MayBeProxy says that what listens may be a mesh's proxy, whose 503 means that the runtime is
+	// still starting.
+	MayBeProxy bool
+
 	address string
 	conn    *Conn
 	dialed  time.Time
@@ -62,21 +66,21 @@ func (r *Runtime) Specialize(ctx context.Context, req Request) error {
 	if _, err := r.conn.Write(req.encode(r.conn.RemoteAddr().String())); err != nil {
 		return Broken(ctx, peer, err)
 	}
-	for {
-		status, body, err := r.conn.ReadResponse()
-		switch {
-		case err != nil:
-			return Broken(ctx, peer, err)
-		case status < http.StatusOK:
-			continue
-		case status < http.StatusMultipleChoices:
-			return nil
-		}
-		// The status is the verdict, so a message that breaks off or stalls changes nothing.
-		_ = r.conn.SetReadDeadline(time.Now().Add(time.Second))
-		output, _ := io.ReadAll(io.LimitReader(body, MaxOutput))
-		return &Error{Kind: BadFunction, Err: fmt.Errorf("the runtime answered %d", status), Output: output}
+	resp, err := r.conn.ReadVerdict()
+	if err != nil {
+		return Broken(ctx, peer, err)
 	}
+	if resp.StatusCode < http.StatusMultipleChoices {
+		return nil
+	}
+	kind := BadFunction
+	if r.MayBeProxy && resp.StatusCode == http.StatusServiceUnavailable {
+		kind = NotStarted
+	}
+	// The status is the verdict, so a message that breaks off or stalls changes nothing.
+	_ = r.conn.SetReadDeadline(time.Now().Add(time.Second))
+	output, _ := io.ReadAll(io.LimitReader(resp.Body, MaxOutput))
+	return &Error{Kind: kind, Err: fmt.Errorf("the runtime answered %d", resp.StatusCode), Output: output}
 }
 
 // encode returns the whole HTTP request, so that it leaves in one packet.
