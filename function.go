@@ -90,6 +90,13 @@ type Specializer interface {
 	Specialize(context.Context, backend.Pod, Function) error
 }
 
+// A Redactor is a [Specializer] that gives pods secrets, and so must see what a pod has printed
+// before [Config.OutputLines] puts that in an error or an event.
+type Redactor interface {
+	// Redact returns the output without the function's secrets. If it fails, none of it is shown.
+	Redact(ctx context.Context, fn Function, output string) (string, error)
+}
+
 // SpecializerFunc makes a function a [Specializer].
 type SpecializerFunc func(context.Context, backend.Pod, Function) error
 

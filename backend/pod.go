@@ -78,6 +78,8 @@ type Status struct {
 	// Reason tells a person why the pod is Blocked or Failed, or what a Pending one may be waiting
 	// for. It holds no secret.
 	Reason string
+	// Cause says what a Failed pod died of, or why a Deleting one is going, if that is known.
+	Cause Cause
 	// Stale says that the pod's node has stopped reporting, so Phase is only the last that was known.
 	Stale bool
 }
