@@ -12,7 +12,7 @@ var errOutage = errors.New("fake: the cluster cannot be reached")
 // An Op names a method of the backend contract.
 type Op string
 
-// The methods that a hook sees.
+// The methods that a hook sees. LabelPod counts as OpUpdatePod.
 const (
 	OpCreatePod       Op = "CreatePod"
 	OpUpdatePod       Op = "UpdatePod"
@@ -26,6 +26,7 @@ const (
 	OpReplaceTable    Op = "ReplaceTable"
 	OpWatchTable      Op = "WatchTable"
 	OpList            Op = "List"
+	OpReadOutput      Op = "ReadOutput"
 )
 
 // A Call tells a hook what was asked for.

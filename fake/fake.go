@@ -5,9 +5,9 @@
 // its time from package time, so it works inside testing/synctest.
 //
 // Pods are Ready at once. To make things go wrong, use [Backend.SetStart], [Backend.SetPhase],
-// [Backend.Remove], [Backend.Vanish] and [Backend.Evict] on pods, [Backend.SetNodeSilent] on nodes, and
-// [Backend.SetHook], [Backend.SetLag],
-// [Backend.SetOutage] and [Backend.BreakWatches] on the connection.
+// [Backend.Kill], [Backend.Remove], [Backend.Vanish] and [Backend.Evict] on pods,
+// [Backend.SetNodeSilent] on nodes, and [Backend.SetHook], [Backend.SetLag], [Backend.SetOutage] and
+// [Backend.BreakWatches] on the connection. [Backend.Print] gives a pod output.
 package fake
 
 import (

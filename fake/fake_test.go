@@ -299,3 +299,25 @@ func BenchmarkCreateAndRemove(b *testing.B) {
 		})
 	}
 }
+
+func TestAKilledPodKeepsItsCauseAndEndsItsFollowers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := fake.New()
+		create(t, b, "a")
+		b.Print("a", "one\ntwo\n")
+		r, err := b.ReadOutput(t.Context(), backend.OutputRequest{Scope: "s", Name: "a", Lines: 1, Follow: true})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer r.Close()
+		cause := backend.Cause{Kind: backend.Exited, ExitCode: 3}
+		time.AfterFunc(time.Second, func() { b.Print("a", "three\n") })
+		time.AfterFunc(time.Minute, func() { b.Kill("a", cause); b.Print("a", "four\n") })
+		text, err := io.ReadAll(r)
+		equal(t, []any{"two\nthree\n", nil}, []any{string(text), err})
+		equal(t, "the runtime exited with code 3", b.Statuses()[0].Reason)
+		b.Kill("a", backend.Cause{Kind: backend.OutOfMemory})
+		b.Evict("a")
+		equal(t, cause, b.Statuses()[0].Cause)
+	})
+}

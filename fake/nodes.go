@@ -60,12 +60,16 @@ func (b *Backend) SetStale(name string, stale bool) {
 	b.alter(name, func(s *backend.Status) { s.Stale = stale })
 }
 
-// Evict deletes the named pod as a node's drain does. It is Deleting, and goes after 2 seconds or
-// once it is not held, but at the latest 5 seconds after its MaxFunctionTimeout.
+// Evict deletes the named pod as a node's drain does. It is Deleting, with the cause Evicted unless it
+// has one. It goes after 2 seconds or once it is not held, but at the latest 5 seconds after its
+// MaxFunctionTimeout.
 func (b *Backend) Evict(name string) {
 	c := b.lock()
 	defer c.mu.Unlock()
 	for _, p := range c.named.Get(name) {
+		if p.status.Phase != backend.Deleting {
+			p.status.Cause = cmp.Or(p.status.Cause, backend.Cause{Kind: backend.Evicted})
+		}
 		c.move(p, backend.Deleting, "")
 		p.evictedAt = cmp.Or(p.evictedAt, time.Now())
 		for _, after := range []time.Duration{leastEviction, p.longest + extraGrace} {

@@ -1,6 +1,7 @@
 package fake
 
 import (
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -40,6 +41,25 @@ func (b *Backend) SetPhase(name string, phase backend.Phase, reason string) {
 	}
 	for _, p := range c.named.Get(name) {
 		c.move(p, phase, reason)
+	}
+}
+
+// Kill makes the named pod Failed, with that cause. It does nothing if the pod does not exist, or is
+// Failed or Deleting already.
+func (b *Backend) Kill(pod string, cause backend.Cause) {
+	reason := "the runtime was killed"
+	if cause.Kind == backend.Exited {
+		reason = fmt.Sprintf("the runtime exited with code %d", cause.ExitCode)
+	} else if cause.Kind != "" {
+		reason += ": " + string(cause.Kind)
+	}
+	c := b.lock()
+	defer c.mu.Unlock()
+	for _, p := range c.named.Get(pod) {
+		if phase := p.status.Phase; phase != backend.Failed && phase != backend.Deleting {
+			p.status.Cause = cause
+			c.move(p, backend.Failed, reason)
+		}
 	}
 }
 
@@ -137,6 +157,7 @@ func (c *cluster) stop(p *pod) {
 		return
 	}
 	p.stopped = true
+	p.wakeReaders()
 	p.cancelStart()
 	p.server.close()
 	if address := p.status.Pod.Address; address != "" && p.server == nil {

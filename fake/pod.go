@@ -3,6 +3,7 @@ package fake
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"sync/atomic"
@@ -17,6 +18,9 @@ type pod struct {
 	starting *time.Timer // until Start.Delay has passed
 	server   *server     // only with Serve
 	stopped  bool        // its runtime has ended and its address is free
+	labels   backend.Labels
+	output   []byte
+	printed  chan struct{} // nil unless a reader waits; closed at more output, or its end
 
 	node      *node  // nil if it has none
 	postponed func() // what happens to it once that is no longer silent
@@ -77,6 +81,28 @@ func (b *Backend) create(req backend.CreateRequest) error {
 
 // UpdatePod implements [backend.Backend].
 func (b *Backend) UpdatePod(ctx context.Context, req backend.UpdateRequest) (backend.Status, error) {
+	return b.update(ctx, req, nil)
+}
+
+var _ backend.Labeler = (*Backend)(nil)
+
+// LabelPod implements [backend.Labeler].
+func (b *Backend) LabelPod(ctx context.Context, req backend.UpdateRequest, labels backend.Labels) (backend.Status, error) {
+	labels.Own = maps.Clone(labels.Own)
+	return b.update(ctx, req, &labels)
+}
+
+// Labels returns what LabelPod gave the named pod, if anything.
+func (b *Backend) Labels(pod string) (labels backend.Labels) {
+	c := b.lock()
+	defer c.mu.Unlock()
+	for _, p := range c.named.Get(pod) {
+		labels = backend.Labels{Tenant: p.labels.Tenant, Own: maps.Clone(p.labels.Own)}
+	}
+	return labels
+}
+
+func (b *Backend) update(ctx context.Context, req backend.UpdateRequest, labels *backend.Labels) (backend.Status, error) {
 	var reply atomic.Pointer[backend.Status] // a hook may let the write land after this call has returned
 	err := b.write(ctx, Call{Op: OpUpdatePod, Name: req.Name, Record: req.Record}, func(c *cluster) error {
 		p := c.pods.Get(key{req.Scope, req.Name})
@@ -89,6 +115,9 @@ func (b *Backend) UpdatePod(ctx context.Context, req backend.UpdateRequest) (bac
 		default:
 			c.count(p, -1)
 			p.status.Record = req.Record
+			if labels != nil {
+				p.labels = *labels
+			}
 			c.count(p, +1)
 			c.publish(p.scope, podEvent(p.status))
 		}

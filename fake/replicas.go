@@ -21,7 +21,7 @@ func (b *Backend) Tables() []backend.Table {
 
 // ReadTable implements [backend.Replicated].
 func (b *Backend) ReadTable(ctx context.Context, scope string) (backend.Table, error) {
-	return read(ctx, b, OpReadTable, func(c *cluster) backend.Table {
+	return read(ctx, b, Call{Op: OpReadTable}, func(c *cluster) backend.Table {
 		return cmp.Or(c.tables.Get(scope), backend.Table{Scope: scope})
 	})
 }
@@ -54,7 +54,7 @@ func (w *watch) pushTable(t backend.Table) { w.push(func(*backend.Watcher) { w.t
 
 // List implements [backend.Replicated]. It sorts pods by name and heartbeats by instance.
 func (b *Backend) List(ctx context.Context, scope string) ([]backend.Status, []backend.Heartbeat, error) {
-	all, err := read(ctx, b, OpList, func(c *cluster) listing { return c.list(scope) })
+	all, err := read(ctx, b, Call{Op: OpList}, func(c *cluster) listing { return c.list(scope) })
 	return all.pods, all.heartbeats, err
 }
 
@@ -79,9 +79,9 @@ func (c *cluster) list(scope string) (all listing) {
 }
 
 // read is a call that changes nothing. Its answer is as of the moment that the hook calls do.
-func read[T any](ctx context.Context, b *Backend, op Op, f func(*cluster) T) (none T, _ error) {
+func read[T any](ctx context.Context, b *Backend, call Call, f func(*cluster) T) (none T, _ error) {
 	var reply atomic.Pointer[T] // a hook may call do after this call has returned
-	err := b.write(ctx, Call{Op: op}, func(c *cluster) error {
+	err := b.write(ctx, call, func(c *cluster) error {
 		reply.Store(new(f(c)))
 		return nil
 	})
@@ -89,5 +89,5 @@ func read[T any](ctx context.Context, b *Backend, op Op, f func(*cluster) T) (no
 		return *answer, nil
 	}
 	// An empty answer would say that the scope holds nothing.
-	return none, cmp.Or(err, fmt.Errorf("fake: the hook left %s with no answer", op))
+	return none, cmp.Or(err, fmt.Errorf("fake: the hook left %s with no answer", call.Op))
 }
