@@ -22,8 +22,15 @@ func (n *nodes) sawPod(status backend.Status, watch uint64) {
 	if n.backend == nil {
 		return
 	}
-	if n.detector.Saw(status, watch); status.Stale {
-		n.hint(status.Pod.Name)
+	if n.detector.Saw(status, watch); !status.Stale {
+		return
+	}
+	n.hint(status.Pod.Name)
+	// Nothing will be heard of the pods that were to start there, and they would fill their pools.
+	for _, name := range n.detector.Pods(status.Pod.Node) {
+		if p := n.m.fleet.pods.Get(name); p != nil && p.life.State().Generic() {
+			n.m.fleet.drain(p, ReasonLost)
+		}
 	}
 }
 

@@ -254,6 +254,26 @@ func TestAPodWhoseNodeStopsReportingServesUntilItIsReplaced(t *testing.T) {
 	})
 }
 
+func TestPodsThatWereToStartOnANodeThatStopsReportingAreReplaced(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.cluster.SetNodes("n1")
+		m := w.start(poolmgr.Config{})
+		old := m.call(fn("f"))
+		pass(time.Second)
+		w.startsTake(time.Hour)
+		for _, warm := range w.pods("") {
+			w.cluster.Remove(warm)
+		}
+		pass(30 * time.Second)
+		w.cluster.SetNodes("n2")
+		w.startsTake(time.Second)
+		w.cluster.SetStale(old, true)
+		pass(3 * time.Second)
+		differ(w, "the pod", m.atOnce(fn("f")), old)
+		equal(w, "warm pods", m.env().Pods.Warm, 3)
+	})
+}
+
 func TestAnEvictedPodIsHeldForItsRequests(t *testing.T) {
 	onNodes(t, func(w *world, all []*instance) {
 		m := all[0]
