@@ -63,7 +63,7 @@ type Code struct {
 	// EntryPoint tells the runtime what to call, in its own notation, such as "main.handler".
 	// Empty means the runtime's default.
 	EntryPoint string
-	// Protocol is what the runtime speaks. The default is V2. V1 allows no FileName or EntryPoint.
+	// Protocol is what the runtime speaks. The default is V2. V1 allows no FileName, EntryPoint or Env.
 	Protocol Protocol
 
 	// Secrets and Configs are files to write under /secrets and /configs before the code loads,
@@ -71,15 +71,24 @@ type Code struct {
 	// written for Fission expect "NAMESPACE/NAME/KEY". Each map holds at most 256 files and 16 MiB.
 	// Their content is taken out of a runtime's error messages.
 	Secrets, Configs map[string][]byte
+	// Env holds environment variables, which the runtime sets before the code loads. The values are
+	// as secret as Secrets are. Names are letters, digits and underscores, with no digit first, and
+	// values are UTF-8 with no NUL: at most 256 variables and 64 KiB. If the runtime or the sidecar
+	// does not know this field, as Fission's images do not, the load fails and says so.
+	Env map[string]string
 }
 
-// String says where the code comes from and how many files go with it.
+// String says where the code comes from and how many files and variables go with it.
 func (c Code) String() string {
 	from := fmt.Sprintf("%d bytes", len(c.Bytes))
 	if c.URL != "" {
 		from = install.PublicURL(c.URL)
 	}
-	return fmt.Sprintf("code(%s, %d secret files, %d configuration files)", from, len(c.Secrets), len(c.Configs))
+	var env string
+	if len(c.Env) > 0 {
+		env = fmt.Sprintf(", %d variables", len(c.Env))
+	}
+	return fmt.Sprintf("code(%s, %d secret files, %d configuration files%s)", from, len(c.Secrets), len(c.Configs), env)
 }
 
 // Format prints String, whatever the verb.
@@ -109,7 +118,7 @@ func (c Code) pack(cfg Config) (*install.Manifest, [][]byte, error) {
 		KeepPacked: c.KeepPacked, StripTopFolder: c.StripTopFolder, FileName: c.FileName,
 		EntryPoint: c.EntryPoint, V1: c.Protocol == V1,
 		MaxBytes: cfg.MaxBytes, MaxFiles: cfg.MaxFiles,
-		Secrets: list(c.Secrets), Configs: list(c.Configs),
+		Secrets: list(c.Secrets), Configs: list(c.Configs), Env: c.Env,
 	}
 	return m, payload, m.Validate()
 }

@@ -26,6 +26,7 @@ type Config struct {
 	// Source returns a function's code. It is called on a cold start, from many goroutines, and
 	// only once the pod's runtime accepts connections. Its error blames the function unless it
 	// wraps [poolmgr.ErrNotStarted], which has it called again, or [poolmgr.ErrBadPod].
+	// It is also called to learn what to hide in a pod's last lines, so a version's secrets must not change.
 	Source func(context.Context, poolmgr.Function) (Code, error)
 	// MaxBytes bounds the code's size, both as it arrives and unpacked. The default is 512 MiB.
 	MaxBytes int64
@@ -35,7 +36,7 @@ type Config struct {
 
 // New returns a Specializer that loads what cfg.Source returns. It goes through the pod's sidecar
 // if it has a LoaderAddress, and otherwise writes to its Dir. It holds nothing that needs closing.
-// The error for a bad Config wraps [poolmgr.ErrInvalid].
+// It is also a [poolmgr.Redactor]. The error for a bad Config wraps [poolmgr.ErrInvalid].
 func New(cfg Config) (poolmgr.Specializer, error) {
 	switch {
 	case cfg.Source == nil:
@@ -68,6 +69,16 @@ func (l *loader) Specialize(ctx context.Context, pod backend.Pod, fn poolmgr.Fun
 		return fmt.Errorf("loader: %w", err)
 	}
 	return report(to.Load(ctx, manifest, payload), code)
+}
+
+var _ poolmgr.Redactor = (*loader)(nil)
+
+func (l *loader) Redact(ctx context.Context, fn poolmgr.Function, output string) (string, error) {
+	code, err := l.cfg.Source(ctx, fn)
+	if err != nil {
+		return "", hostError{"Source", err}
+	}
+	return redactLines([]byte(output), code), nil
 }
 
 // A destination is a pod that is ready for a function.

@@ -7,10 +7,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"html"
+	"maps"
 	"net/url"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/poolmgr/poolmgr/internal/specialize"
 )
@@ -26,33 +29,43 @@ const (
 	maxSearchBytes = 2 << 20
 )
 
+const tooLarge = "[redacted whole, since the secret and configuration files are too large to search]"
+
 // redact returns a runtime's message as one printable line, without what it repeats of the code's
-// secret and configuration files.
+// files and variables.
 func redact(output []byte, code Code) string {
-	m, room := newMask(output), maxSearchBytes
-	for _, files := range []map[string][]byte{code.Secrets, code.Configs} {
-		for _, content := range files {
-			if room -= len(content); room < 0 {
-				return "[redacted whole, since the secret and configuration files are too large to search]"
-			}
-			m.hideFile(content)
-		}
+	m := newMask(output)
+	if !m.hideCode(code) {
+		return tooLarge
 	}
 	end, suffix := len(output), ""
 	if end >= specialize.MaxOutput {
 		// The cut may have left too little of a secret to recognize.
 		end, suffix = end-echoBytes, "..."
 	}
-	var text strings.Builder
-	for i, b := range output[:end] {
-		if !m.hidden[i] {
-			text.WriteByte(b)
-		} else if i == 0 || !m.hidden[i-1] {
-			text.WriteString("[redacted]")
-		}
-	}
-	words := strings.FieldsFunc(strings.ToValidUTF8(text.String(), "?"), func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) })
+	words := strings.FieldsFunc(m.show(0, end), func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) })
 	return strings.Join(words, " ") + suffix
+}
+
+// redactLines is redact for the end of a pod's output. It keeps line breaks and indentation.
+func redactLines(output []byte, code Code) string {
+	m := newMask(output)
+	if !m.hideCode(code) {
+		return tooLarge
+	}
+	start, prefix := 0, ""
+	if len(output) > specialize.MaxOutput-utf8.UTFMax { // A cut may have been moved to a character's start.
+		start, prefix = echoBytes, "..."
+	}
+	for i, b := range output {
+		m.hidden[i] = m.hidden[i] && b != '\n'
+	}
+	return prefix + strings.Map(func(r rune) rune {
+		if r == '\n' || r == '\t' || unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, strings.ReplaceAll(m.show(start, len(output)), "\r\n", "\n"))
 }
 
 // A mask notes which bytes of a message to hide.
@@ -81,6 +94,35 @@ func newMask(message []byte) *mask {
 }
 
 func isSeparator(r rune) bool { return !unicode.IsLetter(r) && !unicode.IsDigit(r) }
+
+// show returns a part of the message as UTF-8, with a mark for each stretch that is hidden.
+func (m *mask) show(start, end int) string {
+	var text strings.Builder
+	for i := start; i < end; i++ {
+		if !m.hidden[i] {
+			text.WriteByte(m.message[i])
+		} else if i == start || !m.hidden[i-1] {
+			text.WriteString("[redacted]")
+		}
+	}
+	return strings.ToValidUTF8(text.String(), "?")
+}
+
+// hideCode reports false if there is too much to search.
+func (m *mask) hideCode(code Code) bool {
+	secrets := slices.AppendSeq(slices.Collect(maps.Values(code.Secrets)), maps.Values(code.Configs))
+	for _, value := range code.Env {
+		secrets = append(secrets, []byte(value))
+	}
+	room := maxSearchBytes
+	for _, content := range secrets {
+		if room -= len(content); room < 0 {
+			return false
+		}
+		m.hideFile(content)
+	}
+	return true
+}
 
 func (m *mask) hideFile(content []byte) {
 	for word := range bytes.FieldsFuncSeq(content, isSeparator) {

@@ -2,7 +2,9 @@ package loader_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -93,6 +95,38 @@ func TestCodePrintsOnlyASummary(t *testing.T) {
 			if !strings.Contains(got, summary) || strings.Contains(got, "HUSH") {
 				t.Errorf("%T prints as %s", value, got)
 			}
+		}
+	}
+}
+
+func TestAPodsLastLinesLoseTheirSecretsAndKeepTheirShape(t *testing.T) {
+	s, _ := loader.New(loader.Config{Source: func(_ context.Context, fn poolmgr.Function) (loader.Code, error) {
+		code := loader.Code{
+			Secrets: map[string][]byte{"key": []byte("AAAA+BBBB\nCCCC/DDDD\n")},
+			Configs: map[string][]byte{"settings": []byte(`{"pin":"4711"}`)},
+			Env:     map[string]string{"KEY": "swordfish"},
+		}
+		switch fn.Name {
+		case "huge":
+			code.Secrets["more"] = make([]byte, 3<<20)
+		case "gone":
+			return code, errors.New("get https://store/f?HUSH: gone")
+		}
+		return code, nil
+	}})
+	rest := strings.Repeat("-", 2040)
+	for _, c := range []struct{ function, output, want, err string }{
+		{output: "Traceback:\r\n  pin 4711\n\tkey c3dvcmRmaXNo\n", want: "Traceback:\n  pin [redacted]\n\tkey [redacted]\n"},
+		{output: "AAAA+BBBB\nCCCC/DDDD\nnext", want: "[redacted]\n[redacted]\nnext"},
+		{output: "\x1b[2J\xff", want: " [2J?"},
+		{output: "ordfish " + rest, want: "..." + rest},
+		{},
+		{function: "huge", output: "x", want: "[redacted whole, since the secret and configuration files are too large to search]"},
+		{function: "gone", output: "swordfish", err: "loader: Source: get https://store/f gone"},
+	} {
+		got, err := s.(poolmgr.Redactor).Redact(t.Context(), poolmgr.Function{Name: c.function}, c.output)
+		if got != c.want || (err != nil || c.err != "") && fmt.Sprint(err) != c.err {
+			t.Errorf("%.40q became %q and %v, want %q and %q", c.output, got, err, c.want, c.err)
 		}
 	}
 }

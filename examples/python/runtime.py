@@ -7,7 +7,8 @@ request to that function:
         return f"Hello from {request.path}"
 
 A function returns str, bytes, or (body, status). The entry point is "module.function", or
-"function" for one in main.py or in a single file; the default is "main".
+"function" for one in main.py or in a single file; the default is "main". The request's "env",
+if any, is added to os.environ before the code is imported.
 
 It listens on $RUNTIME_HOST (default: all addresses) and $RUNTIME_PORT (default: 8888). On
 SIGTERM it stops listening, finishes the requests that are running, and exits.
@@ -54,6 +55,7 @@ class Response(NamedTuple):
     status: int
     body: bytes
     content_type: str = TEXT
+    headers: str = ""  # More lines for the head, each with its end.
 
 
 class BadRequestError(Exception):
@@ -116,7 +118,8 @@ class Runtime:
     def serve(self, request: Request) -> Response:
         """Answer one request."""
         if (request.method, request.path) == ("POST", "/v2/specialize"):
-            return self.specialize(request.body)
+            # Without the header, the loader takes it that "env" was ignored.
+            return self.specialize(request.body)._replace(headers="Poolmgr-Env: 1\r\n")
         if self.function is None:
             return Response(503, b"no function is loaded\n")
         try:
@@ -131,6 +134,7 @@ class Runtime:
         try:
             fields = json.loads(body)
             path, entry_point = fields["filepath"], fields.get("functionName") or ""
+            env = fields.get("env") or {}
         except (ValueError, KeyError, TypeError):
             path = entry_point = None
         if not isinstance(path, str) or not isinstance(entry_point, str):
@@ -138,6 +142,7 @@ class Runtime:
         if not self.claimed.acquire(blocking=False):
             return Response(400, b"already specialized\n")
         try:
+            os.environ.update(env)
             self.function = load(path, entry_point)
         except BaseException as error:  # noqa: BLE001
             # It is not logged: it may quote a secret, which only the loader can take out.
@@ -238,8 +243,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, response: Response) -> None:
         """Send a response in one write."""
-        status, body, content_type = response
-        head = f"HTTP/1.1 {status} {self.responses.get(status, ('',))[0]}\r\n"
+        status, body, content_type, headers = response
+        head = f"HTTP/1.1 {status} {self.responses.get(status, ('',))[0]}\r\n{headers}"
         has_body = status not in (204, 304)
         if has_body:
             head += f"Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n"

@@ -282,3 +282,19 @@ def main(r):
 		p.expect(t, "GET", "/", "", "200 0")
 	}
 }
+
+func TestVariablesAreSetBeforeTheImport(t *testing.T) {
+	p := start(t)
+	source := "import os\nkey = os.environ['KEY']\ndef main(r): return key + os.popen('printf %s \"$KEY\"').read()"
+	if err := p.load(t, loader.Code{Bytes: []byte(source), Env: map[string]string{"KEY": "<é\n🔑>"}}); err != nil {
+		t.Fatal(err)
+	}
+	p.expect(t, "GET", "/", "", "200 <é\n🔑><é\n🔑>")
+}
+
+func TestAFailedImportDoesNotShowAVariable(t *testing.T) {
+	err := start(t).load(t, loader.Code{Bytes: []byte("import os\nint(os.environ['KEY'])"), Env: map[string]string{"KEY": "swordfish"}})
+	if want := "loader: the runtime answered 500: ValueError: invalid literal for int() with base 10: '[redacted]'"; !strings.HasPrefix(fmt.Sprint(err), want) {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}

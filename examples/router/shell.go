@@ -26,7 +26,13 @@ const maxShellBody = 16 << 20
 // A shellRuntime starts generic, is told of one script, and runs that script for each request. The
 // body is the script's input, $REQUEST_METHOD, $PATH_INFO and $QUERY_STRING tell it the rest, and
 // its output is the response.
-type shellRuntime struct{ script atomic.Pointer[string] }
+type shellRuntime struct{ script atomic.Pointer[script] }
+
+// A script is the body of a specialize request.
+type script struct {
+	Filepath string
+	Env      map[string]string
+}
 
 // runShellRuntime serves until ctx ends, and then lets the running requests finish.
 func runShellRuntime(ctx context.Context) error {
@@ -66,7 +72,7 @@ func (s *shellRuntime) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		http.Error(w, "the body must be whole, and at most 16 MiB", http.StatusRequestEntityTooLarge)
 	} else if script := s.script.Load(); script != nil {
-		call(w, r, *script, body)
+		script.call(w, r, body)
 	} else if r.Method == http.MethodPost && r.URL.Path == "/v2/specialize" {
 		s.specialize(w, body)
 	} else {
@@ -75,19 +81,24 @@ func (s *shellRuntime) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *shellRuntime) specialize(w http.ResponseWriter, body []byte) {
-	var request struct{ Filepath string }
+	w.Header().Set("Poolmgr-Env", "1") // or the loader takes it that Env was ignored
+	var request script
 	if err := json.Unmarshal(body, &request); err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 	} else if output, err := exec.Command("/bin/sh", "-n", request.Filepath).CombinedOutput(); err != nil {
 		http.Error(w, fmt.Sprintf("%s(%v)", output, err), http.StatusInternalServerError)
-	} else if !s.script.CompareAndSwap(nil, &request.Filepath) {
+	} else if !s.script.CompareAndSwap(nil, &request) {
 		http.Error(w, "already specialized", http.StatusBadRequest)
 	}
 }
 
-func call(w http.ResponseWriter, r *http.Request, script string, body []byte) {
-	cmd := exec.CommandContext(r.Context(), "/bin/sh", script)
-	cmd.Env = append(os.Environ(), "REQUEST_METHOD="+r.Method, "PATH_INFO="+r.URL.Path, "QUERY_STRING="+r.URL.RawQuery)
+func (s *script) call(w http.ResponseWriter, r *http.Request, body []byte) {
+	cmd := exec.CommandContext(r.Context(), "/bin/sh", s.Filepath)
+	cmd.Env = os.Environ()
+	for name, value := range s.Env {
+		cmd.Env = append(cmd.Env, name+"="+value)
+	}
+	cmd.Env = append(cmd.Env, "REQUEST_METHOD="+r.Method, "PATH_INFO="+r.URL.Path, "QUERY_STRING="+r.URL.RawQuery)
 	cmd.Stdin, cmd.Stderr = bytes.NewReader(body), os.Stderr
 	cmd.WaitDelay = time.Second // what the script left running may hold its output open
 	output, err := cmd.Output()

@@ -3,14 +3,20 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
+
+	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/loader"
 )
 
 // startShell runs the shell runtime, with one connection unused and another kept alive. Its function
@@ -69,4 +75,18 @@ func TestSIGTERMLetsARunningScriptFinish(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 	<-stopped
+}
+
+func TestAScriptGetsItsVariablesButTheRequestsWin(t *testing.T) {
+	server := httptest.NewServer(new(shellRuntime))
+	defer server.Close()
+	s, _ := loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) {
+		return loader.Code{Bytes: []byte(`printf %s "$KEY $PATH_INFO"`), Env: map[string]string{"KEY": "a=$b 'é'", "PATH_INFO": "no"}}, nil
+	}})
+	if err := s.Specialize(t.Context(), backend.Pod{Address: server.Listener.Addr().String(), Dir: t.TempDir()}, poolmgr.Function{}); err != nil {
+		t.Fatal(err)
+	}
+	if got := fetch("GET", server.URL+"/path", ""); got != "200 a=$b 'é' /path" {
+		t.Errorf("got %q", got)
+	}
 }

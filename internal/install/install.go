@@ -109,7 +109,7 @@ func (r *Received) Install(ctx context.Context) (specialize.Request, error) {
 	if err == nil {
 		err = writeFiles(r.folders.Configs, m.Configs, r.payload)
 	}
-	return specialize.Request{V1: m.V1, Path: filepath.Join(r.folders.Code, name), EntryPoint: m.EntryPoint}, err
+	return specialize.Request{V1: m.V1, Path: filepath.Join(r.folders.Code, name), EntryPoint: m.EntryPoint, Env: m.Env}, err
 }
 
 func (r *Received) placeCode(ctx context.Context) (name string, err error) {

@@ -48,6 +48,9 @@ type Manifest struct {
 	MaxFiles       int    `json:"maxFiles,omitempty"`
 	Secrets        []File `json:"secrets,omitempty"`
 	Configs        []File `json:"configs,omitempty"`
+
+	// Env is secret. The first release would ignore it, so it takes a path of its own.
+	Env map[string]string `json:"env,omitempty"`
 }
 
 // A File is a secret or configuration file in the payload.
@@ -79,12 +82,14 @@ func (m *Manifest) Validate() error {
 		return errors.New("Code.StripTopFolder cannot be used with Code.KeepPacked")
 	case m.V1 && (m.FileName != "" || m.EntryPoint != ""):
 		return errors.New("protocol V1 cannot carry Code.FileName or Code.EntryPoint")
+	case m.V1 && len(m.Env) > 0:
+		return errors.New("protocol V1 cannot carry Code.Env; use Code.Secrets, or the template's variables")
 	case m.FileName != "" && (!isPlainPath(m.FileName) || strings.Contains(m.FileName, "/")):
 		return fmt.Errorf("Code.FileName %.200q is not a plain name of at most %d bytes", m.FileName, maxNameBytes)
 	case len(m.EntryPoint) > maxEntryPointBytes || !utf8.ValidString(m.EntryPoint):
 		return fmt.Errorf("Code.EntryPoint must be UTF-8 of at most %d bytes", maxEntryPointBytes)
 	}
-	return cmp.Or(checkURL(m.URL), checkFiles("Code.Secrets", m.Secrets), checkFiles("Code.Configs", m.Configs))
+	return cmp.Or(checkURL(m.URL), checkFiles("Code.Secrets", m.Secrets), checkFiles("Code.Configs", m.Configs), checkEnv(m.Env))
 }
 
 func checkURL(raw string) error {

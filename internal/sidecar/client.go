@@ -25,7 +25,10 @@ const (
 )
 
 // A Call is a request to a sidecar that is ready for a function.
-type Call struct{ conn *specialize.Conn }
+type Call struct {
+	conn           *specialize.Conn
+	address, token string
+}
 
 // Open starts a call, and returns once the sidecar has asked for the function. Closing the call
 // without a Load leaves the pod untouched.
@@ -33,10 +36,14 @@ func Open(ctx context.Context, address, token string) (*Call, error) {
 	if token == "" || strings.ContainsFunc(token, unicode.IsControl) {
 		return nil, specialize.BadPod.Errorf("the pod has a sidecar but no valid token")
 	}
-	call, ready, err := greet(ctx, address, token)
+	return open(ctx, address, token, loadPath)
+}
+
+func open(ctx context.Context, address, token, path string) (*Call, error) {
+	call, ready, err := greet(ctx, address, token, path)
 	if err == nil && !ready {
 		if err = call.probe(ctx); err == nil {
-			call, _, err = greet(ctx, address, token)
+			call, _, err = greet(ctx, address, token, path)
 		}
 	}
 	if err != nil {
@@ -47,7 +54,7 @@ func Open(ctx context.Context, address, token string) (*Call, error) {
 }
 
 // greet starts a call and waits for a 100. It reports whether that was surely a sidecar's.
-func greet(ctx context.Context, address, token string) (call *Call, ready bool, err error) {
+func greet(ctx context.Context, address, token, path string) (call *Call, ready bool, err error) {
 	conn, err := specialize.Dial(ctx, peer, address)
 	if err != nil {
 		return nil, false, err
@@ -55,10 +62,10 @@ func greet(ctx context.Context, address, token string) (call *Call, ready bool, 
 	_ = conn.SetDeadline(time.Now().Add(greetingTimeout))
 	// If the write fails, so does the read.
 	_, _ = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: sidecar\r\nAuthorization: Bearer %s\r\nConnection: close\r\n"+
-		"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n", loadPath, token)
+		"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n", path, token)
 	resp, err := conn.ReadResponse()
 	if err == nil && resp.StatusCode == http.StatusContinue {
-		return &Call{conn}, resp.Header.Get(readyHeader) != "", nil
+		return &Call{conn, address, token}, resp.Header.Get(readyHeader) != "", nil
 	}
 	defer conn.Close()
 	if err != nil {
@@ -90,6 +97,14 @@ func (c *Call) Close() { c.conn.Close() }
 
 // Load sends the function, and returns nil once the runtime has loaded it.
 func (c *Call) Load(ctx context.Context, m *install.Manifest, payload [][]byte) error {
+	if len(m.Env) > 0 {
+		c.Close()
+		again, err := open(ctx, c.address, c.token, envLoadPath)
+		if err != nil {
+			return err
+		}
+		c.conn = again.conn
+	}
 	line, err := json.Marshal(m)
 	if err != nil {
 		return err
@@ -126,6 +141,10 @@ func readFailure(resp *http.Response, unreached specialize.Kind) error {
 			return unreached.Errorf("a proxy before the sidecar answered %d", resp.StatusCode)
 		}
 		return specialize.BadPod.Errorf("the sidecar answered %d with no reason; is it poolmgr-loader?", resp.StatusCode)
+	}
+	if resp.StatusCode == http.StatusNotFound {
+		// Every sidecar knows loadPath. The pod is sound, and the next one would say the same.
+		return specialize.BadFunction.Errorf("the sidecar does not know Code.Env; update its image")
 	}
 	if f.Kind != specialize.NotStarted && f.Kind != specialize.BadFunction {
 		f.Kind = specialize.BadPod // The safe reading of a kind from a later release.

@@ -51,7 +51,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		h.drain.serveHook(w, r)
 	case r.URL.Path == holdPath && r.Method == http.MethodPost:
 		h.drain.serveHold(w, r)
-	case r.URL.Path != loadPath || r.Method != http.MethodPost:
+	case r.URL.Path != loadPath && r.URL.Path != envLoadPath || r.Method != http.MethodPost:
 		reply(w, http.StatusNotFound, specialize.BadPod.Errorf("the sidecar does not know this call; update its image"))
 	case h.drain.isStopping():
 		reply(w, http.StatusConflict, errStopping)

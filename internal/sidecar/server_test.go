@@ -57,7 +57,7 @@ func TestARefusedRequestLeavesThePodUntouched(t *testing.T) {
 		"no token":         {authorization: "Bearer ", status: 401, kind: "bad-pod"},
 		"longer token":     {authorization: "Bearer token2", status: 401, kind: "bad-pod"},
 		"no scheme":        {authorization: "token", status: 401, kind: "bad-pod"},
-		"later path":       {path: "/v2/load", status: 404, kind: "bad-pod"},
+		"later path":       {path: "/v3/load", status: 404, kind: "bad-pod"},
 		"other method":     {method: "GET", status: 404, kind: "bad-pod"},
 		"not JSON":         {body: "hello\n", status: 422, kind: "bad-pod"},
 		"no line":          {body: "{}", status: 422, kind: "bad-pod"},

@@ -23,6 +23,11 @@
 // The final answer is 204, or an error status with a failure as JSON. Both ends ignore fields
 // that they do not know. A change that the other end must not ignore takes a new path.
 //
+//	POST /v2/load
+//
+// is the same call, for a manifest that has Env. The manager learns of that only after the first
+// 100, so it hangs up and calls again. A sidecar of the first release answers 404.
+//
 // # The drain
 //
 //	GET /v1/drain
@@ -44,9 +49,10 @@ package sidecar
 import "github.com/poolmgr/poolmgr/internal/specialize"
 
 const (
-	loadPath  = "/v1/load"
-	drainPath = "/v1/drain"
-	holdPath  = "/v1/hold"
+	loadPath    = "/v1/load"
+	envLoadPath = "/v2/load"
+	drainPath   = "/v1/drain"
+	holdPath    = "/v1/hold"
 
 	readyHeader = "Poolmgr-Ready"
 	noFunction  = "the manager sent no function"

@@ -14,6 +14,9 @@ import (
 // MaxOutput is how much of a runtime's error message is kept.
 const MaxOutput = 2048
 
+// envHeader, in the answer to a Request, says that the runtime knows Env. Others ignore the field.
+const envHeader = "Poolmgr-Env"
+
 const (
 	peer = "the runtime"
 	// maxSilence is how long an unused connection is trusted. Servers close silent connections,
@@ -23,10 +26,11 @@ const (
 
 // A Request names the code to load.
 type Request struct {
-	// V1 selects the first protocol, which carries neither of the other fields.
-	V1         bool   `json:"-"`
-	Path       string `json:"filepath"`
-	EntryPoint string `json:"functionName"`
+	// V1 selects the first protocol, which carries none of the other fields.
+	V1         bool              `json:"-"`
+	Path       string            `json:"filepath"`
+	EntryPoint string            `json:"functionName"`
+	Env        map[string]string `json:"env,omitempty"`
 }
 
 // A Runtime is a runtime that is known to listen.
@@ -70,7 +74,10 @@ func (r *Runtime) Specialize(ctx context.Context, req Request) error {
 	if err != nil {
 		return Broken(ctx, peer, err)
 	}
-	if resp.StatusCode < http.StatusMultipleChoices {
+	verdict := fmt.Errorf("the runtime answered %d", resp.StatusCode)
+	if len(req.Env) > 0 && resp.Header.Get(envHeader) == "" {
+		verdict = fmt.Errorf("the runtime does not know Code.Env, so update it or use Code.Secrets; it answered %d with no %s header", resp.StatusCode, envHeader)
+	} else if resp.StatusCode < http.StatusMultipleChoices {
 		return nil
 	}
 	kind := BadFunction
@@ -80,7 +87,7 @@ func (r *Runtime) Specialize(ctx context.Context, req Request) error {
 	// The status is the verdict, so a message that breaks off or stalls changes nothing.
 	_ = r.conn.SetReadDeadline(time.Now().Add(time.Second))
 	output, _ := io.ReadAll(io.LimitReader(resp.Body, MaxOutput))
-	return &Error{Kind: kind, Err: fmt.Errorf("the runtime answered %d", resp.StatusCode), Output: output}
+	return &Error{Kind: kind, Err: verdict, Output: output}
 }
 
 // encode returns the whole HTTP request, so that it leaves in one packet.
