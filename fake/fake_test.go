@@ -29,7 +29,10 @@ func TestTheFakeConforms(t *testing.T) {
 		Backend:       b,
 		Template:      "python",
 		OtherTemplate: "node",
-		Crash:         func(p backend.Pod) { b.SetPhase(p.Name, backend.Failed, "killed") },
+		Crash:         func(p backend.Pod) { b.Kill(p.Name, backend.Cause{Kind: backend.OutOfMemory}) },
+		CrashCause:    backend.Cause{Kind: backend.OutOfMemory},
+		Print:         func(p backend.Pod, text string) { b.Print(p.Name, text) },
+		Labels:        b.Labels,
 		Evict:         func(p backend.Pod) { b.Evict(p.Name) },
 	})
 }

@@ -5,6 +5,7 @@ package local
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 	"os"
@@ -37,6 +38,10 @@ const (
 	processFile = "process"
 	outputFile  = "output"
 	loggedFile  = "logged"
+	keptFile    = "kept" // the first release never reads this, and removes it with the folder
+
+	// How a pod's failure starts if its exit status is known.
+	exitedFormat = "the process exited with status %d"
 )
 
 var label = regexp.MustCompile(`^[a-z]([a-z0-9-]{0,61}[a-z0-9])?$`)
@@ -109,6 +114,9 @@ func (sp storedPod) status(p podDir) backend.Status {
 	status := backend.Status{
 		Pod:    backend.Pod{Name: p.name(), Address: address, DirectAddress: address, Dir: p.path(workDir)},
 		Record: backend.Record(sp.Record),
+	}
+	if _, err := fmt.Sscanf(sp.Failure, exitedFormat, &status.Cause.ExitCode); err == nil {
+		status.Cause.Kind = backend.Exited
 	}
 	switch {
 	case sp.Deleting:

@@ -32,7 +32,8 @@ type Config struct {
 // goroutine for each process that it started, until that process ends. On a system other than
 // Linux and macOS, the error wraps [errors.ErrUnsupported].
 //
-// The backend is also a [backend.Replicated].
+// The backend is also a [backend.Replicated], a [backend.OutputReader] and a [backend.Labeler],
+// though it stores no labels.
 func New(cfg Config) (backend.Backend, error) {
 	if cfg.Dir == "" {
 		cfg.Dir = filepath.Join(os.TempDir(), fmt.Sprintf("poolmgr-%d", os.Geteuid()))

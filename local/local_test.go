@@ -28,6 +28,8 @@ func TestBackendConforms(t *testing.T) {
 		OtherTemplate: role("runtime", "other"),
 		BadTemplate:   Template{},
 		Crash:         func(pod backend.Pod) { check(syscall.Kill(describe(pod).PID, syscall.SIGKILL)) },
+		CrashCause:    backend.Cause{Kind: backend.Exited, ExitCode: 137},
+		Print:         func(pod backend.Pod, text string) { call(pod, "/print", text) },
 	})
 }
 

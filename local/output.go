@@ -37,7 +37,7 @@ func (m *machine) logOutput(ctx context.Context, p podDir, ended bool) {
 
 // logFrom logs the output after an offset, and returns the next offset.
 func (m *machine) logFrom(ctx context.Context, p podDir, offset int64, ended bool) (int64, error) {
-	f, err := os.OpenFile(p.path(outputFile), os.O_RDWR, 0)
+	f, err := os.Open(p.path(outputFile))
 	if err != nil {
 		return 0, err
 	}
@@ -59,10 +59,7 @@ func (m *machine) logFrom(ctx context.Context, p podDir, offset int64, ended boo
 	if size < maxOutput || ctx.Err() != nil {
 		return offset, nil
 	}
-	if size, err = f.Seek(0, io.SeekEnd); err != nil {
-		return 0, err
-	}
-	err = f.Truncate(0)
+	size, err = p.emptyOutput(ctx)
 	if size > offset {
 		m.warn("pod output dropped", "pod", p.name(), "bytes", size-offset)
 	}

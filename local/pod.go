@@ -95,6 +95,13 @@ func (m *machine) UpdatePod(ctx context.Context, req backend.UpdateRequest) (_ b
 	return sp.status(p), nil
 }
 
+var _ backend.Labeler = (*machine)(nil)
+
+// LabelPod stores no labels, since nothing here could select on them.
+func (m *machine) LabelPod(ctx context.Context, req backend.UpdateRequest, _ backend.Labels) (backend.Status, error) {
+	return m.UpdatePod(ctx, req)
+}
+
 // DeletePod returns once the processes have ended and the folder is gone. If it is cut short
 // after marking the pod, any watch of the scope finishes the job.
 func (m *machine) DeletePod(ctx context.Context, req backend.DeleteRequest) (err error) {

@@ -174,9 +174,9 @@ func (p podDir) failure(wasReady bool) string {
 	case status < 0:
 		reason = "the process was killed, or the machine restarted"
 	case status > 128 && status < 128+32:
-		reason = fmt.Sprintf("the process exited with status %d (%v)", status, syscall.Signal(status-128))
+		reason = fmt.Sprintf(exitedFormat+" (%v)", status, syscall.Signal(status-128))
 	default:
-		reason = fmt.Sprintf("the process exited with status %d", status)
+		reason = fmt.Sprintf(exitedFormat, status)
 	}
 	// A function may print its secrets, and may be loaded before its record says so.
 	if words := p.lastWords(); words != "" && !wasReady {

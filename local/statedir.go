@@ -108,8 +108,12 @@ func withFileLock(ctx context.Context, path string, use func(*os.File) error) er
 		return err
 	}
 	defer f.Close()
+	return withLock(ctx, f, func() error { return use(f) })
+}
+
+func withLock(ctx context.Context, f *os.File, use func() error) error {
 	fd := int(f.Fd())
-	err = await(ctx, func() (bool, error) {
+	err := await(ctx, func() (bool, error) {
 		err := syscall.Flock(fd, syscall.LOCK_EX|syscall.LOCK_NB)
 		if errors.Is(err, syscall.EWOULDBLOCK) {
 			return false, nil
@@ -117,11 +121,11 @@ func withFileLock(ctx context.Context, path string, use func(*os.File) error) er
 		return true, err
 	})
 	if err != nil {
-		return fmt.Errorf("lock %s: %w", path, err)
+		return fmt.Errorf("lock %s: %w", f.Name(), err)
 	}
 	// Closing is not enough while a child that another goroutine has just forked shares the file.
 	defer func() { _ = syscall.Flock(fd, syscall.LOCK_UN) }()
-	return use(f)
+	return use()
 }
 
 // await polls for what the system offers no cancellable wait for, quickly at first.

@@ -6,6 +6,7 @@
 // A backend that is also a [backend.Replicated] is checked against that too. Those tests leave
 // their tables behind, in scopes whose names begin with "scope-", since no method deletes one.
 // One that has [backend.Nodes] is checked against that, but the suite cannot make a node fall silent.
+// So is a [backend.Labeler] and a [backend.OutputReader].
 //
 // It cannot see whether Watch leaves a goroutine, whether fingerprints hold across processes and
 // releases, or whether what was made for a pod goes with it. Test those beside the backend.
@@ -32,6 +33,14 @@ type Config struct {
 	BadTemplate any
 	// Crash ends the runtime of a Ready pod behind the backend's back. Nil skips the test of Failed.
 	Crash func(backend.Pod)
+	// CrashCause is the cause that a pod has after Crash. If it is set, an evicted pod must have the
+	// cause Evicted too. Leave it zero for a backend that tells no causes.
+	CrashCause backend.Cause
+	// Print has the runtime of a Ready pod print the text. Nil leaves out the checks of what a
+	// [backend.OutputReader] returns.
+	Print func(pod backend.Pod, text string)
+	// Labels returns what a [backend.Labeler] has stored for the named pod. Nil leaves out the checks of that.
+	Labels func(pod string) backend.Labels
 	// Evict deletes a Ready pod behind the backend's back, as a node's drain does, once it has made
 	// the pod one that the backend can hold. Nil skips the test of [backend.Nodes]'s Hold.
 	Evict func(backend.Pod)
@@ -51,6 +60,12 @@ func Run(t *testing.T, cfg Config) {
 	}
 	if _, ok := cfg.Backend.(backend.Nodes); ok {
 		all = slices.Concat(all, nodeChecks)
+	}
+	if _, ok := cfg.Backend.(backend.Labeler); ok {
+		all = slices.Concat(all, labelChecks)
+	}
+	if _, ok := cfg.Backend.(backend.OutputReader); ok {
+		all = slices.Concat(all, outputChecks)
 	}
 	for _, c := range all {
 		t.Run(c.name, func(t *testing.T) { c.run(newSuite(t, cfg)) })

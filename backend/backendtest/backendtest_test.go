@@ -40,7 +40,12 @@ func failures(t *testing.T, check func(*suite), defect func(*broken)) (all strin
 		defect(b)
 		r := &recorder{TB: t}
 		r.Cleanup(func() {
-			check(newSuite(r, Config{Backend: b, Crash: func(p backend.Pod) { b.SetPhase(p.Name, backend.Failed, "crashed") }}))
+			cause := backend.Cause{Kind: backend.Exited, ExitCode: 3}
+			check(newSuite(r, Config{
+				Backend: b, Labels: b.Labels, CrashCause: cause,
+				Crash: func(p backend.Pod) { b.Kill(p.Name, cause) },
+				Print: func(p backend.Pod, text string) { b.Print(p.Name, text) },
+			}))
 		})
 		for n := 1; n > 0; n = len(r.cleanups) {
 			next := r.cleanups[n-1]
@@ -66,6 +71,8 @@ type broken struct {
 	replace func(*backend.Table)
 	seen    func(real func(backend.Table)) func(backend.Table)
 	list    func(*[]backend.Status, *[]backend.Heartbeat)
+	label   func(*backend.UpdateRequest, *backend.Labels)
+	output  func(*backend.OutputRequest)
 }
 
 func (b *broken) UpdatePod(ctx context.Context, req backend.UpdateRequest) (backend.Status, error) {
@@ -101,7 +108,7 @@ func hides(op fake.Op, sentinel error) func(*broken) {
 }
 
 func TestASlowBackendPassesAndIsLeftEmpty(t *testing.T) {
-	for _, c := range slices.Concat(checks, replicatedChecks) {
+	for _, c := range slices.Concat(checks, replicatedChecks, labelChecks, outputChecks) {
 		if got := failures(t, c.run, func(b *broken) {
 			b.SetLag(2 * time.Second)
 			b.SetStart(func(backend.CreateRequest) fake.Start { return fake.Start{Delay: 5 * time.Second} })
@@ -120,7 +127,7 @@ type defect struct {
 }
 
 func TestABrokenBackendIsCaught(t *testing.T) {
-	for _, tc := range append([]defect{
+	for _, tc := range slices.Concat([]defect{
 		{"a delete ignores the state", checkConditions, "DeletePod on condition of another state", func(b *broken) {
 			b.delete = func(req *backend.DeleteRequest) { req.If.State = "" }
 		}},
@@ -161,7 +168,7 @@ func TestABrokenBackendIsCaught(t *testing.T) {
 		}},
 		{"a dead heartbeat seems to renew", checkMarkDead, "RenewHeartbeat of a dead", hides(fake.OpRenewHeartbeat, backend.ErrConflict)},
 		{"an owner's heartbeat seems to go", checkOwnership, "a new pod's owner", hides(fake.OpDeleteHeartbeat, backend.ErrConflict)},
-	}, replicatedDefects...) {
+	}, replicatedDefects, extraDefects) {
 		t.Run(tc.name, func(t *testing.T) {
 			if got := failures(t, tc.check, tc.defect); !strings.Contains(got, tc.want) {
 				t.Errorf("the suite said %q, want %q in it", got, tc.want)

@@ -48,7 +48,9 @@ func checkHold(s *suite) {
 	go func() { held <- s.nodes().Hold(ctx, pod) }()
 
 	s.Evict(pod)
-	v.awaitPhase(name, backend.Deleting)
+	if got := v.awaitPhase(name, backend.Deleting).Cause; s.CrashCause.Kind != "" && got.Kind != backend.Evicted {
+		s.Errorf("an evicted pod has the cause %+v", got)
+	}
 	time.Sleep(holdFor)
 	if pods, _ := s.snapshot(); pods[name].Phase != backend.Deleting {
 		s.Errorf("the pod went while it was held")

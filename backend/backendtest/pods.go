@@ -185,7 +185,9 @@ func checkCrash(s *suite) {
 	v := s.watch()
 	name, warm := s.newPod(s.newInstance())
 	s.Crash(v.awaitPhase(name, backend.Ready).Pod)
-	v.awaitPhase(name, backend.Failed)
+	if got := v.awaitPhase(name, backend.Failed).Cause; s.CrashCause.Kind != "" && got != s.CrashCause {
+		s.Errorf("a crashed pod has the cause %+v, want %+v", got, s.CrashCause)
+	}
 	if got := s.mustUpdate(name, as(warm), specialized(warm, "f")); got.Phase != backend.Failed {
 		s.Errorf("UpdatePod of a crashed pod returned the phase %v, want failed", got.Phase)
 	}

@@ -149,6 +149,7 @@ func (v *view) setPod(p backend.Status) {
 	v.expect(p.Record.Owner != "" && p.Record.State != "", "pod %q was reported without its record", name)
 	v.expect(step(was.Record) <= step(p.Record), "pod %s went back from the record %+v to %+v", name, was.Record, p.Record)
 	v.expect(!over(was.Phase) || over(p.Phase), "pod %s came back from %v to %v", name, was.Phase, p.Phase)
+	v.expect(p.Cause == backend.Cause{} || over(p.Phase), "pod %s is %v with the cause %+v", name, p.Phase, p.Cause)
 	if p.Phase == backend.Blocked || p.Phase == backend.Failed {
 		v.expect(p.Reason != "", "pod %s is %v with no reason", name, p.Phase)
 	}
