@@ -161,10 +161,12 @@ func (r resource) delete(ctx context.Context, name string, only metav1.Precondit
 }
 
 // page returns part of a snapshot that is no older than the call. The first has no position.
-func (r resource) page(ctx context.Context, selector, position string) (runtime.Object, error) {
-	request := r.request(http.MethodGet).Param("labelSelector", selector).Param("limit", "500")
-	if position != "" {
-		request.Param("continue", position)
+func (r resource) page(ctx context.Context, labels, fields, position string) (runtime.Object, error) {
+	request := r.request(http.MethodGet).Param("limit", "500")
+	for name, value := range map[string]string{"labelSelector": labels, "fieldSelector": fields, "continue": position} {
+		if value != "" {
+			request.Param(name, value)
+		}
 	}
 	return request.MaxRetries(0).Do(quiet(ctx)).Get()
 }

@@ -13,8 +13,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/tools/pager"
 
 	"github.com/poolmgr/poolmgr/backend"
 )
@@ -81,15 +79,16 @@ func (c *cluster) DeleteHeartbeat(ctx context.Context, h backend.Heartbeat) erro
 	lease, _, err := c.getHeartbeat(ctx, h)
 	if err == nil {
 		selector := scopeSelector(h.Scope) + "," + keyInstance + "=" + h.Instance
-		pods := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			return c.pods.page(ctx, selector, options.Continue)
-		})
-		err = pods.EachListItem(ctx, metav1.ListOptions{}, func(object runtime.Object) error {
-			if pod, ok := object.(*corev1.Pod); ok && podInScope(pod, h.Scope) && pod.DeletionTimestamp == nil {
-				return fmt.Errorf("%w: it still owns pod %s", backend.ErrConflict, pod.Name)
+		listing, found := context.WithCancelCause(ctx)
+		defer found(nil)
+		_, err = list(listing, c.pods, selector, "", func(pod *corev1.Pod) {
+			if podInScope(pod, h.Scope) && pod.DeletionTimestamp == nil {
+				found(fmt.Errorf("%w: it still owns pod %s", backend.ErrConflict, pod.Name))
 			}
-			return nil
-		})
+		}, func() {})
+		if cause := context.Cause(listing); errors.Is(cause, backend.ErrConflict) {
+			err = cause
+		}
 	}
 	if err == nil {
 		err = c.leases.delete(ctx, lease.Name, metav1.Preconditions{UID: &lease.UID}, 0)

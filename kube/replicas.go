@@ -9,16 +9,12 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/runtime"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/poolmgr/poolmgr/backend"
 )
 
 var _ backend.Replicated = (*cluster)(nil)
-
-// listTries is how often a listing is begun before its expiry is the caller's problem.
-const listTries = 3
 
 func (c *cluster) ReadTable(ctx context.Context, scope string) (backend.Table, error) {
 	t, err := c.getTable(ctx, scope)
@@ -97,13 +93,16 @@ func (c *cluster) WatchTable(ctx context.Context, scope string, seen func(backen
 		return fmt.Errorf("kube: watch the table: %w: the function must be set", backend.ErrRefused)
 	}
 	defer c.closeIdle()
-	err := c.leases.inform(ctx, &coordinationv1.Lease{}, tableSelector(scope), func(object runtime.Object, gone bool) {
-		if lease, ok := object.(*coordinationv1.Lease); ok && !gone {
-			if t, ok := decodeTable(lease, scope); ok {
+	err := follower[*coordinationv1.Lease]{
+		resource: c.leases, selector: tableSelector(scope), gone: func(string) {}, synced: func() {},
+		saw: func(lease *coordinationv1.Lease) bool {
+			t, ok := decodeTable(lease, scope)
+			if ok {
 				seen(t)
 			}
-		}
-	}, func() {})
+			return ok
+		},
+	}.run(ctx)
 	if ctx.Err() != nil {
 		err = ctx.Err()
 	}
@@ -131,37 +130,16 @@ func (c *cluster) List(ctx context.Context, scope string) ([]backend.Status, []b
 	return pods, heartbeats, nil
 }
 
-// listAll returns all of one snapshot, or nothing. It holds one page of objects at a time, which
-// client-go's pager does not once a continue token has expired.
-func listAll[O runtime.Object, T any](ctx context.Context, r resource, selector string, decode func(O) (T, bool)) ([]T, error) {
+// listAll returns all of one snapshot, or nothing.
+func listAll[O metav1.Object, T any](ctx context.Context, r resource, selector string, decode func(O) (T, bool)) ([]T, error) {
 	var all []T
-	for position, tries := "", 1; ; {
-		page, err := r.page(ctx, selector, position)
-		if position != "" && tries < listTries && (apierrors.IsResourceExpired(err) || apierrors.IsGone(err)) {
-			// The error offers a token to go on with, but that would join two snapshots.
-			all, position, tries = nil, "", tries+1
-			continue
+	_, err := list(ctx, r, selector, "", func(object O) {
+		if value, ok := decode(object); ok {
+			all = append(all, value)
 		}
-		if err == nil {
-			err = meta.EachListItem(page, func(item runtime.Object) error {
-				object, ok := item.(O)
-				if !ok {
-					return fmt.Errorf("the answer holds a %T", item)
-				}
-				if value, ok := decode(object); ok {
-					all = append(all, value)
-				}
-				return nil
-			})
-		}
-		if err == nil {
-			position, err = meta.NewAccessor().Continue(page)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("kube: list %s in namespace %s: %w", r.Resource, r.namespace, refusal(err))
-		}
-		if position == "" {
-			return all, nil
-		}
+	}, func() { all = nil })
+	if err != nil {
+		return nil, fmt.Errorf("kube: list %s in namespace %s: %w", r.Resource, r.namespace, refusal(err))
 	}
+	return all, nil
 }

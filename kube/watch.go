@@ -3,17 +3,17 @@ package kube
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/poolmgr/poolmgr/backend"
 )
 
-// Watch runs two informers, on the scope's pods and on its heartbeats, until either breaks.
+// Watch follows the scope's pods and its heartbeats until either breaks.
 func (c *cluster) Watch(ctx context.Context, scope string, w backend.Watcher) error {
 	if w.Pod == nil || w.PodGone == nil || w.Heartbeat == nil || w.HeartbeatGone == nil || w.Synced == nil {
 		return fmt.Errorf("kube: watch: %w: every function of the Watcher must be set", backend.ErrRefused)
@@ -25,41 +25,47 @@ func (c *cluster) Watch(ctx context.Context, scope string, w backend.Watcher) er
 	defer services.running.Wait()
 
 	var started atomic.Int32
-	follow := func(r resource, kind runtime.Object, report func(object runtime.Object, gone bool)) {
-		group.Go(func() error {
-			err := r.inform(groupCtx, kind, scopeSelector(scope), report, func() {
-				if started.Add(1) == 2 {
-					w.Synced()
-				}
-			})
-			return fmt.Errorf("kube: watch %s in namespace %s: %w", r.Resource, c.namespace, refusal(err))
-		})
+	synced := func() {
+		if started.Add(1) == 2 {
+			w.Synced()
+		}
 	}
-	follow(c.pods, &corev1.Pod{}, func(object runtime.Object, gone bool) {
-		switch pod, ok := object.(*corev1.Pod); {
-		case !ok:
-		case !gone && podInScope(pod, scope):
+	pods := follower[*corev1.Pod]{
+		resource: c.pods, selector: scopeSelector(scope), synced: synced,
+		saw: func(pod *corev1.Pod) bool {
+			if !podInScope(pod, scope) {
+				return false
+			}
 			c.hints.sawPod(pod, true)
 			services.saw(groupCtx, pod)
 			w.Pod(statusOf(pod))
-		case podInScope(pod, scope) || c.hints.pod(pod.Name).scope == scope:
-			c.hints.forgetPod(pod.Name)
-			services.stop(pod.Name)
-			w.PodGone(pod.Name)
-		}
-	})
-	follow(c.leases, &coordinationv1.Lease{}, func(object runtime.Object, gone bool) {
-		lease, ok := object.(*coordinationv1.Lease)
-		if !ok {
-			return
-		}
-		if h, ok := decodeHeartbeat(lease, scope); ok && gone {
-			c.hints.forgetLease(lease.Name)
-			w.HeartbeatGone(h.Instance)
-		} else if ok {
-			w.Heartbeat(h)
-		}
-	})
+			return true
+		},
+		gone: func(name string) {
+			c.hints.forgetPod(name)
+			services.stop(name)
+			w.PodGone(name)
+		},
+	}
+	heartbeats := follower[*coordinationv1.Lease]{
+		resource: c.leases, selector: scopeSelector(scope), synced: synced,
+		saw: func(lease *coordinationv1.Lease) bool {
+			h, ok := decodeHeartbeat(lease, scope)
+			if ok {
+				w.Heartbeat(h)
+			}
+			return ok
+		},
+		gone: func(name string) {
+			c.hints.forgetLease(name)
+			w.HeartbeatGone(strings.TrimPrefix(name, leaseName(scope, "")))
+		},
+	}
+	broke := func(what string, err error) error {
+		return fmt.Errorf("kube: watch %s in namespace %s: %w", what, c.namespace, refusal(err))
+	}
+	group.Go(func() error { return broke("pods", pods.run(groupCtx)) })
+	group.Go(func() error { return broke("leases", heartbeats.run(groupCtx)) })
 	err := group.Wait()
 	if ctx.Err() != nil {
 		return fmt.Errorf("kube: watch: %w", ctx.Err())
