@@ -40,7 +40,7 @@ const (
 type clients struct {
 	namespace string
 	// Each has a rate limiter of its own, if there is any. Claims are pods too.
-	pods, claims, podServices, leases, reviews resource
+	pods, claims, podServices, events, leases, reviews resource
 	// closeIdle ends the connections that are not in use, and so their goroutines.
 	closeIdle func()
 }
@@ -79,6 +79,7 @@ func newClients(given *rest.Config, namespace string) (*clients, error) {
 	}
 	c.pods = open(corev1.SchemeGroupVersion, "pods", namespace)
 	c.podServices = open(corev1.SchemeGroupVersion, "services", namespace)
+	c.events = open(corev1.SchemeGroupVersion, "events", namespace)
 	c.reviews = open(authorizationv1.SchemeGroupVersion, "selfsubjectaccessreviews", "")
 	if config.RateLimiter != nil {
 		config.QPS, config.RateLimiter = cmp.Or(config.RateLimiter.QPS(), -1), nil

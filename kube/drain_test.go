@@ -31,7 +31,7 @@ func TestTheGraceCoversTheLongestRequestUnlessTheTemplateHasItsOwn(t *testing.T)
 	} {
 		template := plain()
 		template.Pod.Spec.TerminationGracePeriodSeconds = c.own
-		pod := newPod(template, backend.CreateRequest{MaxFunctionTimeout: c.longest}, false)
+		pod := new(cluster).newPod(template, backend.CreateRequest{MaxFunctionTimeout: c.longest})
 		if evicted, deleted := *pod.Spec.TerminationGracePeriodSeconds, hintOf(pod).grace; evicted != c.evicted || deleted != c.delete {
 			t.Errorf("%+v: the pod has %d s, and a delete asks for %d", c, evicted, deleted)
 		}
@@ -45,7 +45,7 @@ func TestTheRuntimeAndTheSidecarGetTheHookUnlessTheyHaveTheirOwn(t *testing.T) {
 			t.Port, c.Lifecycle = 8889, &given
 			t.Pod.Spec.Containers = append(t.Pod.Spec.Containers, corev1.Container{Name: "other"})
 		}), "poolmgr-loader:1")
-		containers := newPod(template, backend.CreateRequest{}, false).Spec.Containers
+		containers := new(cluster).newPod(template, backend.CreateRequest{}).Spec.Containers
 		hook := &corev1.LifecycleHandler{HTTPGet: &corev1.HTTPGetAction{
 			Port: intstr.FromInt32(8890), Path: "/v1/drain",
 			HTTPHeaders: []corev1.HTTPHeader{{Name: "Authorization", Value: "Bearer " + containers[2].Env[0].Value}},
@@ -58,7 +58,7 @@ func TestTheRuntimeAndTheSidecarGetTheHookUnlessTheyHaveTheirOwn(t *testing.T) {
 			t.Errorf("(-want +got):\n%s", diff)
 		}
 	}
-	if got := newPod(plain(), backend.CreateRequest{}, false).Spec.Containers[0].Lifecycle; got != nil {
+	if got := new(cluster).newPod(plain(), backend.CreateRequest{}).Spec.Containers[0].Lifecycle; got != nil {
 		t.Errorf("with no sidecar, the runtime has %v", got)
 	}
 }

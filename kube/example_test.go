@@ -6,6 +6,7 @@ import (
 	"log"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/kube"
@@ -45,4 +46,18 @@ func ExampleWithLoader() {
 	// Output:
 	// python /userfunc
 	// poolmgr-loader /userfunc
+}
+
+func ExampleTemplate_Sidecar() {
+	python := kube.Template{Pod: corev1.PodTemplateSpec{Spec: corev1.PodSpec{
+		Containers: []corev1.Container{{Name: "python", Image: "python-env:1"}},
+	}}}
+	python = kube.WithLoader(python, "poolmgr-loader:1")
+
+	sidecar := python.Sidecar()
+	sidecar.SecurityContext.RunAsUser, sidecar.SecurityContext.RunAsGroup = nil, nil // the namespace assigns them
+	sidecar.Resources.Requests[corev1.ResourceMemory] = resource.MustParse("64Mi")
+
+	fmt.Println(python.Pod.Spec.Containers[1].Resources.Requests.Memory())
+	// Output: 64Mi
 }

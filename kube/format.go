@@ -40,6 +40,7 @@ const (
 	keyPort        = prefix + "port"
 	keyService     = prefix + "service"
 	keyDeleteGrace = prefix + "delete-grace"
+	keyMount       = prefix + "mount"
 	keyBeat        = prefix + "beat"
 	keyRevision    = prefix + "revision"
 

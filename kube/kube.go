@@ -8,7 +8,8 @@
 //
 // The host needs the verbs create, get, list, watch, patch and delete on pods and leases in that
 // namespace, and with [Config.Services] also create and get on services. A Manager that lacks one
-// fails to start, and names it.
+// fails to start, and names it. If it may also list events, errors name a Secret or ConfigMap that a
+// pod cannot mount.
 package kube
 
 import (
@@ -42,14 +43,23 @@ type Config struct {
 	// ready once that name accepts connections from the host, which adds about a second to its
 	// start and nothing to a cold start from a warm pod. By default, addresses are pod IPs.
 	Services bool
+
+	// NoSpread leaves out the constraint that spreads an environment's pods over nodes. To change
+	// the constraint instead, give the template its own.
+	NoSpread bool
+
+	// NoAutoscalerAnnotations leaves out cluster-autoscaler.kubernetes.io/safe-to-evict and
+	// karpenter.sh/do-not-disrupt, which some clusters deny. By default they keep a specialized pod's
+	// node from being scaled down. A template's own values are kept either way.
+	NoAutoscalerAnnotations bool
 }
 
 // cluster is the backend. It keeps no copy of any object: see hints.
 type cluster struct {
 	*clients
-	services  bool
-	permitted atomic.Bool // the permission check has passed
-	hints     hints
+	services, noSpread, noProtections bool        // from Config
+	permitted                         atomic.Bool // the permission check has passed
+	hints                             hints
 }
 
 // New returns a backend whose templates are of type [Template]. It does not contact the cluster.
@@ -72,7 +82,7 @@ func New(cfg Config) (backend.Backend, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kube: Config.REST: %w", err)
 	}
-	return &cluster{clients: clients, services: cfg.Services}, nil
+	return &cluster{clients: clients, services: cfg.Services, noSpread: cfg.NoSpread, noProtections: cfg.NoAutoscalerAnnotations}, nil
 }
 
 func findCluster() (config *rest.Config, namespace string, err error) {

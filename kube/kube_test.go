@@ -56,7 +56,7 @@ func TestThereIsNoRateLimitByDefault(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for i, r := range []resource{c.pods, c.claims, c.podServices, c.leases, c.reviews} {
+	for i, r := range []resource{c.pods, c.claims, c.podServices, c.events, c.leases, c.reviews} {
 		if limiter := r.client.GetRateLimiter(); limiter != nil {
 			t.Errorf("client %d, for %s, is limited to %v requests a second", i, r.Resource, limiter.QPS())
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	apiresource "k8s.io/apimachinery/pkg/api/resource"
 )
 
@@ -24,7 +25,9 @@ const (
 // or the next that t does not use, and obeys a random token that each pod's sidecar alone is given.
 // It runs as user 65532, whatever the runtime runs as, and meets the "restricted" Pod Security level.
 // It requests 10m of CPU and 16Mi of memory, and has a limit (500m, 128Mi) on each that the runtime
-// has a limit on. Change the result to suit.
+// has a limit on. If those alone would keep a pod from the Guaranteed class, the pod's sidecar gets
+// 128Mi and 500m, or the runtime's CPU limit if that is less, as both requests and limits.
+// [Template.Sidecar] lets you change any of this.
 func WithLoader(t Template, image string) Template {
 	t.Pod = *t.Pod.DeepCopy()
 	spec := &t.Pod.Spec
@@ -62,6 +65,10 @@ func WithLoader(t Template, image string) Template {
 	})
 	return t
 }
+
+// Sidecar returns the container that [WithLoader] added to t, to be changed in place, or nil if t
+// has none. Where the namespace assigns user ids, set its RunAsUser and RunAsGroup to nil.
+func (t *Template) Sidecar() *corev1.Container { return findLoader(&t.Pod.Spec) }
 
 // share makes sure that the runtime has a volume at /folder, and returns the sidecar's mount of it.
 func share(spec *corev1.PodSpec, folder string, medium corev1.StorageMedium) corev1.VolumeMount {
@@ -108,6 +115,29 @@ func loaderResources(runtime corev1.ResourceRequirements) corev1.ResourceRequire
 	add(corev1.ResourceCPU, "10m", "500m")
 	add(corev1.ResourceMemory, "16Mi", "128Mi")
 	return own
+}
+
+// keepGuaranteed is not part of WithLoader, whose output is fingerprinted. It leaves alone resources
+// that the host has changed, and a pod whose class comes from resources of its own.
+func keepGuaranteed(spec *corev1.PodSpec, sidecar *corev1.Container) {
+	if spec.Resources != nil || !equality.Semantic.DeepEqual(sidecar.Resources, loaderResources(sidecar.Resources)) {
+		return
+	}
+	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
+		for _, name := range []corev1.ResourceName{corev1.ResourceCPU, corev1.ResourceMemory} {
+			limit := c.Resources.Limits[name]
+			request, set := c.Resources.Requests[name] // or else it is the limit
+			if c.Name != loaderName && (limit.IsZero() || set && !request.Equal(limit)) {
+				return
+			}
+		}
+	}
+	runtime := spec.Containers[0].Resources
+	limits := loaderResources(runtime).Limits
+	if cpu := runtime.Limits.Cpu(); cpu.Cmp(*limits.Cpu()) < 0 {
+		limits[corev1.ResourceCPU] = *cpu
+	}
+	sidecar.Resources = corev1.ResourceRequirements{Requests: limits, Limits: limits}
 }
 
 func findLoader(spec *corev1.PodSpec) *corev1.Container {

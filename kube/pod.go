@@ -18,7 +18,7 @@ func (c *cluster) CreatePod(ctx context.Context, req backend.CreateRequest) erro
 	if err != nil {
 		return fmt.Errorf("%w: %w", backend.ErrRefused, err)
 	}
-	pod := newPod(t, req, c.services)
+	pod := c.newPod(t, req)
 	if pod.OwnerReferences, err = c.ownedBy(ctx, req.Scope, req.Record.Owner); err != nil {
 		return failure("create pod", req.Name, err)
 	}
@@ -85,7 +85,7 @@ func (c *cluster) recordPatch(ctx context.Context, req backend.UpdateRequest) (p
 	// This is how field ownership is cleared. Nobody applies to these pods, and working out who
 	// owns what is much of the API server's time for this write and for every later one.
 	p.set("/metadata/managedFields", []struct{}{{}})
-	if req.Record.Function != "" {
+	if req.Record.Function != "" && !c.noProtections {
 		for _, protection := range protections {
 			p.copy(annotationPath(protection.key), annotationPath(protection.pending))
 		}
@@ -122,6 +122,11 @@ func (c *cluster) DeletePod(ctx context.Context, req backend.DeleteRequest) erro
 		hint = podHint{}
 	}
 	return failure("delete pod", req.Name, err)
+}
+
+// owns reports whether the pod's owner made its heartbeat through this backend.
+func (c *cluster) owns(pod *corev1.Pod) bool {
+	return c.hints.lease(leaseName(pod.Labels[keyScope], pod.Labels[keyInstance])) != ""
 }
 
 func conflict(is podHint) error {

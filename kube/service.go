@@ -77,8 +77,7 @@ func (k *serviceKeeper) stop(name string) {
 
 // establish works on one pod until the outcome is written, or its job is stopped.
 func (c *cluster) establish(ctx context.Context, job *serviceJob) {
-	pod := job.latest.Load()
-	if c.hints.lease(leaseName(pod.Labels[keyScope], pod.Labels[keyInstance])) == "" {
+	if !c.owns(job.latest.Load()) {
 		sleep(ctx, servicePeerDelay)
 	}
 	var ip string

@@ -74,7 +74,7 @@ func phaseOf(pod *corev1.Pod) (backend.Phase, string) {
 	if status.PodIP != "" && (condition(pod, corev1.PodReady).Status == corev1.ConditionTrue || isStale(pod)) {
 		return backend.Ready, ""
 	}
-	return backend.Pending, ""
+	return mountPhase(pod)
 }
 
 // isStale reports whether the pod was ready when its kubelet was last heard from. The node controller

@@ -15,7 +15,7 @@ import (
 func readyPod(ip string) *corev1.Pod {
 	template := WithLoader(plain(), "poolmgr-loader:1")
 	template.Port = defaultPort
-	pod := newPod(template, backend.CreateRequest{Name: "pod"}, false)
+	pod := new(cluster).newPod(template, backend.CreateRequest{Name: "pod"})
 	running := corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}
 	pod.Status = corev1.PodStatus{
 		Phase:             corev1.PodRunning,

@@ -16,7 +16,12 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 )
 
-const defaultPort = 8888
+const (
+	defaultPort = 8888
+	// Karpenter launches nodes until none has more pods than the skew, even for a mere preference.
+	// This is what a kubelet holds by default. The scheduler prefers the emptier node at any skew.
+	spreadSkew = 110
+)
 
 // A Template describes an environment's pods. An Environment takes it by value or by pointer.
 type Template struct {
@@ -25,8 +30,9 @@ type Template struct {
 	//   - it gets no service account token and no service links;
 	//   - it has 5 seconds to terminate, and MaxFunctionTimeout more if someone else deletes it;
 	//   - with the sidecar, a preStop hook keeps the runtime and the sidecar until requests have ended;
-	//   - an environment's pods are spread over nodes, as far as the scheduler can;
-	//   - the cluster autoscaler and Karpenter may evict it only until it is specialized.
+	//   - an environment's pods are spread over nodes, as far as the scheduler can (see Config.NoSpread);
+	//   - the cluster autoscaler and Karpenter may evict it only until it is specialized (see
+	//     Config.NoAutoscalerAnnotations).
 	//
 	// No probe is added: it is ready once its containers run and pass any probes of their own.
 	// It may not set a name, a namespace, owners, a label or annotation under poolmgr.dev/,
@@ -96,7 +102,7 @@ func checkKeys(field string, m map[string]string) error {
 }
 
 // newPod makes the pod for a request, all but its owner.
-func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
+func (c *cluster) newPod(t Template, req backend.CreateRequest) *corev1.Pod {
 	own := t.Pod.DeepCopy()
 	labels, annotations := encodeRecord(req.Record)
 	maps.Copy(labels, own.Labels)
@@ -104,11 +110,14 @@ func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
 	labels[keyPod] = req.Name
 	maps.Copy(annotations, own.Annotations)
 	annotations[keyPort] = strconv.Itoa(t.Port)
-	if service {
+	if c.services {
 		annotations[keyService] = servicePending
 	}
 	for _, p := range protections {
 		annotations[p.pending] = cmp.Or(own.Annotations[p.key], p.specialized)
+		if c.noProtections {
+			continue
+		}
 		if req.Record.Function != "" {
 			annotations[p.key] = annotations[p.pending]
 		} else if value := cmp.Or(own.Annotations[p.key], p.generic); value != "" {
@@ -128,9 +137,9 @@ func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
 	if req.Placement != nil {
 		avoid(spec, req.Placement.Avoid)
 	}
-	if len(spec.TopologySpreadConstraints) == 0 {
+	if len(spec.TopologySpreadConstraints) == 0 && !c.noSpread {
 		spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{{
-			MaxSkew:           1,
+			MaxSkew:           spreadSkew,
 			TopologyKey:       corev1.LabelHostname,
 			WhenUnsatisfiable: corev1.ScheduleAnyway,
 			LabelSelector: &metav1.LabelSelector{
@@ -139,6 +148,7 @@ func newPod(t Template, req backend.CreateRequest, service bool) *corev1.Pod {
 		}}
 	}
 	if sidecar := findLoader(spec); sidecar != nil {
+		keepGuaranteed(spec, sidecar)
 		token := rand.Text()
 		sidecar.Env = append(sidecar.Env, corev1.EnvVar{Name: tokenEnv, Value: token})
 		addDrainHook(&spec.Containers[0], loaderPort(sidecar), token)

@@ -128,7 +128,7 @@ func TestEachSidecarAloneGetsATokenOfItsOwn(t *testing.T) {
 	before := fingerprint(t, template)
 	var tokens []string
 	for range 2 {
-		pod := newPod(template, backend.CreateRequest{Name: "pod"}, false)
+		pod := new(cluster).newPod(template, backend.CreateRequest{Name: "pod"})
 		pod.Status.PodIP = "10.0.0.1"
 		for i := range pod.Spec.Containers {
 			pod.Spec.Containers[i].Lifecycle = nil // the kubelet's, which no container can read
@@ -175,5 +175,55 @@ func TestWithLoaderFitsAroundTheTemplateAndLeavesItAlone(t *testing.T) {
 	}
 	if diff := cmp.Diff(WithLoader(given, "poolmgr-loader:2"), WithLoader(once, "poolmgr-loader:2")); diff != "" {
 		t.Errorf("a second call changes more than the image:\n%s", diff)
+	}
+}
+
+func TestTheSidecarAloneNeverCostsAPodItsGuaranteedClass(t *testing.T) {
+	amounts := func(cpu, memory string) corev1.ResourceList {
+		return corev1.ResourceList{corev1.ResourceCPU: apiresource.MustParse(cpu), corev1.ResourceMemory: apiresource.MustParse(memory)}
+	}
+	for name, c := range map[string]struct {
+		change func(*Template, *corev1.ResourceRequirements)
+		want   corev1.ResourceList // nil for the template's
+	}{
+		"limits alone":   {func(*Template, *corev1.ResourceRequirements) {}, amounts("500m", "128Mi")},
+		"equal requests": {func(_ *Template, r *corev1.ResourceRequirements) { r.Requests = amounts("2000m", "1024Mi") }, amounts("500m", "128Mi")},
+		"little CPU":     {func(_ *Template, r *corev1.ResourceRequirements) { r.Limits = amounts("100m", "1Gi") }, amounts("100m", "128Mi")},
+		"lower requests": {func(_ *Template, r *corev1.ResourceRequirements) { r.Requests = amounts("1", "1Gi") }, nil},
+		"no CPU limit":   {func(_ *Template, r *corev1.ResourceRequirements) { delete(r.Limits, corev1.ResourceCPU) }, nil},
+		"an init container with none": {func(t *Template, _ *corev1.ResourceRequirements) {
+			t.Pod.Spec.InitContainers = []corev1.Container{{Name: "setup"}}
+		}, nil},
+		"the pod's own": {func(t *Template, r *corev1.ResourceRequirements) { t.Pod.Spec.Resources = r }, nil},
+		"the host's choice": {func(t *Template, _ *corev1.ResourceRequirements) {
+			t.Sidecar().Resources.Requests = amounts("20m", "16Mi")
+		}, nil},
+	} {
+		template := WithLoader(changed(func(_ *Template, c *corev1.Container) { c.Resources.Limits = amounts("2", "1Gi") }), "poolmgr-loader:1")
+		c.change(&template, &template.Pod.Spec.Containers[0].Resources)
+		want := template.Sidecar().Resources
+		if c.want != nil {
+			want = corev1.ResourceRequirements{Requests: c.want, Limits: c.want}
+		}
+		if diff := cmp.Diff(want, new(cluster).newPod(template, backend.CreateRequest{}).Spec.Containers[1].Resources); diff != "" {
+			t.Errorf("with %s (-want +got):\n%s", name, diff)
+		}
+	}
+}
+
+func TestTheSpreadAndTheAutoscalersAnnotationsCanBeLeftOut(t *testing.T) {
+	c := &cluster{noSpread: true, noProtections: true}
+	template := changed(func(t *Template, _ *corev1.Container) {
+		t.Pod.Annotations = map[string]string{protections[1].key: "1h"}
+	})
+	for _, function := range []string{"", "f"} {
+		pod := c.newPod(template, backend.CreateRequest{Record: backend.Record{Function: function}})
+		var got []string
+		for _, p := range protections {
+			got = append(got, pod.Annotations[p.key], pod.Annotations[p.pending])
+		}
+		if diff := cmp.Diff([]string{"", "false", "1h", "1h"}, got); diff != "" || pod.Spec.TopologySpreadConstraints != nil {
+			t.Errorf("the spread is %v, and the annotations (-want +got):\n%s", pod.Spec.TopologySpreadConstraints, diff)
+		}
 	}
 }

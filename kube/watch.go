@@ -23,6 +23,8 @@ func (c *cluster) Watch(ctx context.Context, scope string, w backend.Watcher) er
 	group, groupCtx := errgroup.WithContext(ctx)
 	services := serviceKeeper{cluster: c, jobs: map[string]*serviceJob{}}
 	defer services.running.Wait()
+	mounts := &mountKeeper{cluster: c, wake: make(chan struct{}, 1), waiting: map[string]mountWait{}}
+	group.Go(func() error { mounts.run(groupCtx); return nil })
 
 	var started atomic.Int32
 	synced := func() {
@@ -38,12 +40,14 @@ func (c *cluster) Watch(ctx context.Context, scope string, w backend.Watcher) er
 			}
 			c.hints.sawPod(pod, true)
 			services.saw(groupCtx, pod)
+			mounts.saw(pod)
 			w.Pod(statusOf(pod))
 			return true
 		},
 		gone: func(name string) {
 			c.hints.forgetPod(name)
 			services.stop(name)
+			mounts.forget(name)
 			w.PodGone(name)
 		},
 	}
