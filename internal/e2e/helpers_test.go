@@ -141,9 +141,20 @@ func (in *instance) tryCreate(name string, template kube.Template) error {
 
 func (in *instance) create(template kube.Template) string {
 	in.t.Helper()
-	name := unique("pod")
-	must(in.t, in.tryCreate(name, template))
-	return name
+	return in.createWith(backend.CreateRequest{Template: template})
+}
+
+// createWith fills in the request's scope, name and record.
+func (in *instance) createWith(req backend.CreateRequest) string {
+	in.t.Helper()
+	req.Scope, req.Name, req.Record = "default", unique("pod"), in.record("")
+	must(in.t, in.CreatePod(patient(in.t), req))
+	return req.Name
+}
+
+func (in *instance) delete(name string) {
+	in.t.Helper()
+	must(in.t, in.DeletePod(patient(in.t), backend.DeleteRequest{Scope: "default", Name: name, If: backend.Condition{Owner: in.heartbeat.Instance}}))
 }
 
 // claim takes a pod from its owner, who may be the same instance, for a function.
@@ -166,6 +177,7 @@ type view struct {
 	mu      sync.Mutex
 	history map[string][]backend.Status
 	beats   map[string]backend.Heartbeat
+	gone    []string
 }
 
 // watch returns once the view has synced. It calls each hook with every status.
@@ -190,8 +202,13 @@ func watch(t testing.TB, b backend.Backend, hooks ...func(backend.Status)) *view
 				defer v.mu.Unlock()
 				v.beats[h.Instance] = h
 			},
-			PodGone: func(string) {}, HeartbeatGone: func(string) {},
-			Synced: func() { close(synced) },
+			PodGone: func(name string) {
+				v.mu.Lock()
+				defer v.mu.Unlock()
+				v.gone = append(v.gone, name)
+			},
+			HeartbeatGone: func(string) {},
+			Synced:        func() { close(synced) },
 		})
 	}()
 	t.Cleanup(func() { stop(); <-v.ended })

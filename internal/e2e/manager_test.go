@@ -66,11 +66,7 @@ func TestACallerGetsTheWarmPodThatIsLeftWhenTheOthersWereJustDeleted(t *testing.
 func TestAServingPodThatIsTakenAwayIsReplaced(t *testing.T) {
 	bothWays(t, func(t *testing.T, ns *e2e.Namespace, services bool) {
 		h := newHost(t, poolmgr.Config{Backend: newBackend(t, ns, services), Environments: pool(tiny(), 1)})
-		evict := func(ns *e2e.Namespace, name string) error {
-			return ns.Do(http.MethodPost, "pods/"+name+"/eviction", map[string]any{
-				"apiVersion": "policy/v1", "kind": "Eviction", "metadata": map[string]string{"name": name},
-			}, nil)
-		}
+		evict := func(ns *e2e.Namespace, name string) error { return tryEvict(ns, name) }
 		for _, takeAway := range []func(*e2e.Namespace, string) error{forceDelete, evict} {
 			old := h.call("f")
 			must(t, takeAway(ns, old.Name))

@@ -3,13 +3,18 @@
 package e2e_test
 
 import (
+	"encoding/base64"
 	"errors"
+	"fmt"
 	"net/http"
+	"regexp"
 	"slices"
 	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
@@ -64,6 +69,55 @@ func TestAfterAnExpiredWatchTheDeletesInTheGapAreNoticed(t *testing.T) {
 	if problem := h.Stats().BackendError; problem != "" {
 		t.Errorf("the Manager still reports %q", problem)
 	}
+}
+
+func TestAListingWhoseTokenExpiresStartsAgainAndSyncsOnAllOfIt(t *testing.T) {
+	const pods = 505
+	e2e.Need(t, "POOLMGR_E2E_CLUSTER")
+	ns := parallel(t)
+	in, template := newInstance(t, newBackend(t, ns, false)), tiny()
+	template.Pod.Spec.SchedulerName = "none"
+	var creates errgroup.Group
+	creates.SetLimit(4)
+	for i := range pods {
+		creates.Go(func() error { return in.tryCreate(fmt.Sprint("pod-", i), template) })
+	}
+	must(t, creates.Wait())
+	// The store forgets its first revision only after minutes. To ask again once it has is an error.
+	e2e.Cluster(t, "exec", "sh", "-c", `busybox wget -Y off -qO- --post-data '{"revision": 2}' http://127.0.0.1:2379/v3/kv/compaction || true`)
+
+	var expire atomic.Bool
+	b := tappedBackend(t, ns, func(r *http.Request) error {
+		token, err := base64.RawURLEncoding.DecodeString(r.URL.Query().Get("continue"))
+		if len(token) == 0 || !expire.Swap(false) {
+			return err
+		}
+		setQuery(r, "continue", base64.RawURLEncoding.EncodeToString(regexp.MustCompile(`"rv":\d+`).ReplaceAll(token, []byte(`"rv":1`))))
+		return forceDelete(ns, living(ns, "poolmgr.dev/pod+in+(pod-0,pod-1)")[0]) // of the first page
+	})
+	wantOneExpiry := func() {
+		t.Helper()
+		var codes []int
+		for _, r := range ns.Requests() {
+			if r.String() == "list pods" {
+				codes = append(codes, r.Code)
+			}
+		}
+		if slices.Sort(codes); !slices.Equal(codes, []int{200, 200, 200, 410}) {
+			t.Errorf("the pages were answered with %v, want one, an expiry, and two more", codes)
+		}
+	}
+	expire.Store(true)
+	v := watch(t, b)
+	v.stop()
+	<-v.ended
+	if len(v.history) != pods || !slices.Equal(v.gone, []string{"pod-0"}) {
+		t.Errorf("the watch synced on %d pods, with %v gone; want %d, with pod-0 gone", len(v.history), v.gone, pods)
+	}
+	wantOneExpiry()
+	expire.Store(true)
+	newHost(t, poolmgr.Config{Backend: b, HeartbeatTimeout: 10 * time.Minute})
+	wantOneExpiry()
 }
 
 // The heartbeat is so slow here that only the connection's own pings can notice.
