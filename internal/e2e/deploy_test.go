@@ -40,12 +40,8 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	in := installation{t, e2e.Need(t, "POOLMGR_E2E_KUBECONFIG")}
 	t.Parallel()
 	in.install()
+	in.checkFunctions()
 
-	for function, want := range map[string]string{"hello": "Hello from a warm pod!\n", "greet?name=Ada": "Hello, Ada!\n"} {
-		if got := in.call(function); got != want {
-			t.Errorf("%s answered %q; want %q", function, got, want)
-		}
-	}
 	if table := in.sh("kubectl -n poolmgr-functions get pods -L poolmgr.dev/state,poolmgr.dev/function,poolmgr.dev/version"); !strings.Contains(table, " greet ") {
 		t.Errorf("kubectl does not show the function:\n%s", table)
 	}
@@ -66,6 +62,55 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	in.awaitReplicas(0)
 	in.sh("kubectl -n poolmgr-functions delete leases -l poolmgr.dev/scope=default")
 	e2e.Wait(t, "the pods to go with their Leases", func() bool { return in.sh("kubectl -n poolmgr-functions get pods,leases -o name") == "" })
+}
+
+func TestSlowTheNetworkPoliciesKeepOutAllButTheRouter(t *testing.T) {
+	in := installation{t, e2e.Need(t, "POOLMGR_E2E_KUBECONFIG")}
+	e2e.Cluster(t, "policies", "on")
+	stopEnforcing := sync.OnceFunc(func() { e2e.Cluster(t, "policies", "off") })
+	t.Cleanup(stopEnforcing)
+	in.install()
+	in.checkPeers()
+	in.checkFunctions()
+
+	// The router's label is worth nothing in another namespace.
+	ns := e2e.NewNamespace(t)
+	ns.Kubectl("run", "stranger", "--labels=app.kubernetes.io/name=router", "--image="+e2e.RouterImage, "--command", "--", "sleep", "600")
+	ns.Kubectl("wait", "--for=condition=Ready", "pod/stranger", "--timeout="+e2e.Patience.String())
+	first := func(pods, field string) string {
+		return in.sh("kubectl get pods " + pods + " -o jsonpath={.items[0]." + field + "}")
+	}
+	const functions = "-n poolmgr-functions -l poolmgr.dev/function="
+	stranger := "-n " + ns.Name + " stranger"
+	function := "-n poolmgr-functions -c runtime " + first(functions+"hello", "metadata.name")
+	router, other := first("-n poolmgr-router", "status.podIP"), first(functions+"greet", "status.podIP")
+
+	expectOpen := func(from, want string) {
+		script := fmt.Sprintf(`try() { if nc -w 3 $2 $3 -e true 2>/dev/null; then echo $1; fi; }
+			try runtime %[1]s 8888; try loader %[1]s 8889; try http %[2]s 8080; try peers %[2]s 8082; try admin %[2]s 9090`, other, router)
+		if got := strings.Join(strings.Fields(in.sh("kubectl exec "+from+" -- sh -c '"+script+"'")), " "); got != want {
+			t.Errorf("the ports open to %s are %q; want %q", from, got, want)
+		}
+	}
+	// A plugin learns of a pod after it has started.
+	for _, address := range []string{router, other} {
+		e2e.Wait(t, "the plugin to have rules for "+address, func() bool { return strings.Contains(in.sh("iptables -S"), " -d "+address+"/32 ") })
+	}
+	expectOpen(stranger, "http admin")
+	expectOpen(function, "http")
+	in.checkFunctions()
+
+	stopEnforcing()
+	expectOpen(stranger, "runtime loader http peers admin")
+	expectOpen(function, "runtime loader http peers admin")
+}
+
+func (in installation) checkFunctions() {
+	for function, want := range map[string]string{"hello": "Hello from a warm pod!\n", "greet?name=Ada": "Hello, Ada!\n"} {
+		if got := in.call(function); got != want {
+			in.Errorf("%s answered %q; want %q", function, got, want)
+		}
+	}
 }
 
 // checkFlowSchema applies it, and asks the API server where it queues the router's requests.
