@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
@@ -16,7 +17,7 @@ func (m *manager) Acquire(ctx context.Context, fn Function) (*Lease, error) {
 	if m.replicas != nil {
 		return m.replicas.callers.acquire(ctx, &fn)
 	}
-	p, now, err := m.get(ctx, &fn, false)
+	p, now, err := m.get(ctx, &fn, leasing)
 	if err != nil {
 		return nil, err
 	}
@@ -27,39 +28,59 @@ func (m *manager) Lookup(ctx context.Context, fn Function) (string, error) {
 	if m.replicas != nil {
 		return m.replicas.callers.lookup(ctx, &fn)
 	}
-	p, _, err := m.get(ctx, &fn, true)
+	p, _, err := m.get(ctx, &fn, lookingUp)
 	if err != nil {
 		return "", err
 	}
 	return p.info.Address, nil
 }
 
+func (m *manager) Load(ctx context.Context, fn Function) error {
+	if _, err := m.peek(ctx, &fn); err != nil {
+		return functionError(fn.key(), err)
+	}
+	return nil
+}
+
+// peek waits until the function has a pod that serves it, and returns its name.
+func (m *manager) peek(ctx context.Context, fn *Function) (pod string, err error) {
+	if m.replicas != nil {
+		_, err = m.replicas.callers.wait(ctx, fn, peeking)
+	} else {
+		_, err = m.wait(ctx, fn, peeking)
+	}
+	if errors.Is(err, errReady) {
+		return err.Error(), nil
+	}
+	return "", err
+}
+
 // get returns a pod for a request, and when it got it. A warm request takes its function's lock
 // alone. It needs no validation, since the function is known with these very limits.
-func (m *manager) get(ctx context.Context, fn *Function, lookup bool) (*pod, instant, error) {
+func (m *manager) get(ctx context.Context, fn *Function, use use) (*pod, instant, error) {
 	if f, now := m.cache.find(fn.key()), m.clock(); f != nil && m.presence.fresh(now) && ctx != nil && ctx.Err() == nil {
-		if p := f.takeWarm(fn, lookup, now); p != nil {
+		if p := f.takeWarm(fn, use == lookingUp, now); p != nil {
 			return p, now, nil
 		}
 	}
-	p, err := m.wait(ctx, fn, lookup)
+	p, err := m.wait(ctx, fn, use)
 	if err != nil {
-		return nil, 0, fn.key().wrap(err)
+		return nil, 0, functionError(fn.key(), err)
 	}
 	return p, m.clock(), nil
 }
 
 // wait queues a call, for reconcileFunction to answer.
-func (m *manager) wait(ctx context.Context, fn *Function, lookup bool) (*pod, error) {
+func (m *manager) wait(ctx context.Context, fn *Function, use use) (*pod, error) {
 	if err := checkCall(ctx, fn); err != nil {
 		return nil, err
 	}
-	w := &waiter{ctx: ctx, lookup: lookup, existingOnly: fn.ExistingOnly, answered: make(chan struct{})}
+	w := &waiter{ctx: ctx, use: use, existingOnly: fn.ExistingOnly, answered: make(chan struct{})}
 	m.lock()
 	if deadline, ok := ctx.Deadline(); ok {
 		w.deadline = m.now + min(time.Until(deadline), time.Hour)
 	}
-	f, err := m.admit(fn, lookup)
+	f, err := m.admit(fn, use == lookingUp)
 	if err == nil {
 		err = f.enqueue(w)
 	}
@@ -89,6 +110,9 @@ func checkCall(ctx context.Context, fn *Function) error {
 
 // poolFor returns the pool of a call's environment.
 func (m *manager) poolFor(fn *Function, lookup bool) (*pool, error) {
+	if _, labels := m.cfg.Backend.(backend.Labeler); fn.Labels != "" && !labels {
+		return nil, invalid("Function.Labels", "is set, but Config.Backend, a %T, does not implement backend.Labeler", m.cfg.Backend)
+	}
 	p, err := m.pool(fn.Environment)
 	if err == nil && lookup && fn.limits().within(p.env).concurrency != 0 {
 		return nil, errLookupLimit
@@ -131,6 +155,8 @@ func (m *manager) explain(f *function, ended error) error {
 		what = "instance " + other.Status.Record.Owner + " to hand over its pod"
 	case f.loading.Len() > 0:
 		what = "the function to load"
+	case f.tenancy.waits():
+		what = "room under its tenant's quota (Config.Quota)"
 	case f.claim.Pods > 0 && f.pool.share.want.Pods() > 0:
 		what = "room under Config.MaxPods or Environment.MaxPods"
 	case f.claim.Pods == 0 && leases > 0:
@@ -188,7 +214,7 @@ func (m *manager) Touch(fn Function, address string) bool {
 
 func (m *manager) SetMinPods(fn Function, n int) error {
 	if err := m.setFloor(&fn, n); err != nil {
-		return fn.key().wrap(err)
+		return functionError(fn.key(), err)
 	}
 	return nil
 }

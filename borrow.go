@@ -1,7 +1,6 @@
 package poolmgr
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -30,12 +29,12 @@ type borrowings struct {
 	agenda           agenda.Agenda[*borrowed]
 	every            shrink.Map[*borrowed, *borrowed]
 	byPod, byAddress shrink.Index[string, *borrowed]
-	bad              *simplelru.LRU[string, string] // from a pod's name to why
-	remote           int                            // those that another instance granted
+	bad              *simplelru.LRU[string, *EndError] // by the pod's name
+	remote           int                               // those that another instance granted
 }
 
 func newBorrowings() borrowings {
-	bad, _ := simplelru.NewLRU[string, string](badPods, nil) // it fails only for a size below 1
+	bad, _ := simplelru.NewLRU[string, *EndError](badPods, nil) // it fails only for a size below 1
 	return borrowings{bad: bad}
 }
 
@@ -68,13 +67,13 @@ func (b *borrowed) take(lookup bool, now instant) *borrowed {
 // granted gives a loan to the caller that asked for it, and a standing one to every caller that waits.
 func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 	m, c, borrower := cs.m, w.client, cs.node.Borrower
-	why, bad := cs.unfit(l)
+	end, bad := cs.unfit(l)
 	if bad { // the home has not heard yet
-		borrower.Note(l, loan.Message{Failure: &loan.Failure{Text: why}})
+		borrower.Note(l, loan.Message{Failure: failureOf(end)})
 	}
 	switch {
 	case !w.place.Queued():
-	case w.lookup && !l.Standing:
+	case w.use == lookingUp && !l.Standing:
 		cs.answer(w, nil, errLookupLimit)
 	case bad || !m.presence.fresh(m.now):
 		defer cs.ask(w)
@@ -89,7 +88,7 @@ func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 		c.standing = b
 		c.mu.Unlock()
 		for _, other := range slices.Collect(c.waiters.All()) {
-			if other.terms == c.terms {
+			if other.terms == c.terms && other.use != peeking {
 				cs.answer(other, b, nil)
 			}
 		}
@@ -99,12 +98,12 @@ func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 }
 
 // unfit reports whether this instance knows that a granted pod must not be used, and why.
-func (cs *callers) unfit(l *loan.Loan) (why string, bad bool) {
+func (cs *callers) unfit(l *loan.Loan) (end *EndError, bad bool) {
 	if seen := cs.m.leftovers.view.Pod(l.Pod.Name); seen != nil && moved(backend.Pod(*l.Pod), seen.Status.Pod) {
-		return wasMoved, true
+		return movedPod(l.Pod.Name), true
 	}
 	if cs.m.nodes.detector.Verdict(l.Pod.Node) == silence.Suspect && !statefulLoan(l) {
-		return "its node, " + l.Pod.Node + ", does not answer a replica", true
+		return silentPod(l.Pod.Name, l.Pod.Node), true
 	}
 	return cs.bad.Peek(l.Pod.Name)
 }
@@ -161,7 +160,7 @@ func (cs *callers) release(l *Lease, discard bool) {
 // discard and hung are [fleet.discard] and [fleet.hung], at the pod's home.
 func (cs *callers) discard(b *borrowed) {
 	cs.node.Borrower.Note(b.loan, loan.Message{Discard: true})
-	cs.bad.Add(b.info.Name, "it was discarded")
+	cs.bad.Add(b.info.Name, lostPod(b.info.Name, backend.Cause{}, "it was discarded"))
 	cs.stopPod(b.info.Name)
 }
 
@@ -247,7 +246,7 @@ func (cs *callers) instructed(b *borrowed, n loan.Notice) {
 // loseAll ends every loan under its leases.
 func (cs *callers) loseAll(why string) {
 	for _, b := range slices.Collect(cs.every.Values()) {
-		b.lose(why)
+		b.lose(lostPod(b.info.Name, backend.Cause{}, why))
 		cs.stop(b)
 	}
 }
@@ -256,18 +255,18 @@ func (cs *callers) sawPod(status backend.Status) {
 	name, record := status.Pod.Name, status.Record
 	switch {
 	case status.Phase == backend.Failed:
-		cs.losePod(name, cmp.Or(status.Reason, "it failed"))
+		cs.losePod(reportedEnd(status))
 	case status.Phase == backend.Deleting:
-		cs.bad.Add(name, wasDeleted)
+		cs.bad.Add(name, reportedEnd(status))
 	case record.State == backend.StateDraining:
-		cs.bad.Add(name, "it is draining")
+		cs.bad.Add(name, lostPod(name, backend.Cause{}, "it is draining"))
 	}
 	watch, _ := cs.m.leftovers.view.Watch()
 	for _, b := range cs.byPod.Get(name) {
 		details, _ := format.DecodePod(record.Details)
 		unsharded := record.Function != "" && details.Term == 0 && !b.loan.Own() // an instance without Peers has adopted it
 		if moved(b.info, status.Pod) {
-			cs.losePod(name, wasMoved)
+			cs.losePod(movedPod(name))
 		}
 		if b.watch = watch; unsharded || !podlife.Ready(status) || cs.bad.Contains(name) {
 			cs.stop(b)
@@ -280,12 +279,12 @@ func (cs *callers) sawPod(status backend.Status) {
 	}
 }
 
-func (cs *callers) sawPodGo(name string) { cs.losePod(name, wasDeleted) }
+func (cs *callers) sawPodGo(name string) { cs.losePod(deletedPod(name)) }
 
-func (cs *callers) losePod(name, why string) {
-	cs.bad.Add(name, why)
-	for _, b := range cs.byPod.Get(name) {
-		b.lose(why)
+func (cs *callers) losePod(end *EndError) {
+	cs.bad.Add(end.Pod, end)
+	for _, b := range cs.byPod.Get(end.Pod) {
+		b.lose(end)
 		cs.stop(b)
 	}
 }

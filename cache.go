@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/poolmgr/poolmgr/internal/claim"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
@@ -19,8 +20,10 @@ import (
 // remember: that it works, how it failed, or when it is called.
 type cache struct {
 	*shared
-	functions sync.Map                      // from key to *function; read with no lock
-	byName    shrink.Map[string, *function] // the first of a list
+	room      *room
+	functions sync.Map                         // from key to *function; read with no lock
+	byName    shrink.Map[[2]string, *function] // by tenant and name: the first of a list
+	tenants   shrink.Map[string, *tenant]
 	// Dormant functions. Those with a keep-alive history are apart, so that a flood of other
 	// names cannot push them out.
 	recent, histories memory
@@ -45,7 +48,7 @@ const (
 	recentFor, historiesFor = 10 * time.Minute, 24 * time.Hour
 )
 
-func newCache(s *shared) *cache {
+func newCache(s *shared, r *room) *cache {
 	newMemory := func(capacity int, lasts time.Duration) memory {
 		until, _ := simplelru.NewLRU[*function, instant](capacity, nil) // it fails only for a size below 1
 		return memory{until, capacity, lasts}
@@ -54,7 +57,7 @@ func newCache(s *shared) *cache {
 	if s.cfg.KeepAlive != nil {
 		histories = s.cfg.KeepAlive.capacity()
 	}
-	return &cache{shared: s, recent: newMemory(recentFunctions, recentFor), histories: newMemory(histories, historiesFor)}
+	return &cache{shared: s, room: r, recent: newMemory(recentFunctions, recentFor), histories: newMemory(histories, historiesFor)}
 }
 
 // find returns a function or nil. It needs no lock.
@@ -69,27 +72,31 @@ func (c *cache) all(yield func(*function) bool) {
 	c.functions.Range(func(_, f any) bool { return yield(f.(*function)) })
 }
 
-// named returns a function's given versions, or all of them, in every environment.
-func (c *cache) named(name string, versions []string) (found []*function) {
-	for f := c.byName.Get(name); f != nil; f = f.filing.after {
-		if len(versions) == 0 || slices.Contains(versions, f.version) {
-			found = append(found, f)
-		}
+// selected returns the functions of a selection that has a tenant or a name.
+func (c *cache) selected(which identity.Selection) (found []*function) {
+	if t := c.tenants.Get(which.Tenant); t != nil && which.Name == "" {
+		found = slices.Collect(t.functions.Values())
 	}
-	return found
+	for f := c.byName.Get([2]string{which.Tenant, which.Name}); f != nil; f = f.filing.after {
+		found = append(found, f)
+	}
+	return slices.DeleteFunc(found, func(f *function) bool { return !which.Covers(f.key) })
 }
 
 // get returns a function, which it makes if need be.
 func (c *cache) get(p *pool, k key) *function {
 	f := c.find(k)
 	if f == nil {
-		f = &function{key: k.clone(), pool: p}
+		f = &function{key: k.Clone(), pool: p}
 		c.functionAgenda.Enrol(&f.task, f)
 		c.functions.Store(f.key, f)
-		if f.filing.after = c.byName.Get(f.name); f.filing.after != nil {
+		if f.Tenant != "" {
+			f.tenancy = newTenancy(c.tenant(f.Tenant), f)
+		}
+		if f.filing.after = c.byName.Get(f.fullName()); f.filing.after != nil {
 			f.filing.after.filing.before = f
 		}
-		c.byName.Set(f.name, f)
+		c.byName.Set(f.fullName(), f)
 		if p.join(f); c.replicas != nil {
 			c.replicas.homes.of(f).functions.Set(f, f)
 		}
@@ -98,10 +105,19 @@ func (c *cache) get(p *pool, k key) *function {
 	return f
 }
 
+func (c *cache) tenant(name string) *tenant {
+	if c.tenants.Get(name) == nil {
+		c.tenants.Set(name, newTenant(c.shared, c.room, name))
+	}
+	return c.tenants.Get(name)
+}
+
+func (f *function) fullName() [2]string { return [2]string{f.Tenant, f.Name} }
+
 // file wakes a function, makes it dormant or forgets it, according to what it has now.
 func (c *cache) file(f *function) {
 	mem := f.filing.memory
-	if f.counts.Total()+f.waiters.len()+f.floor > 0 || f.claim.Pods > 0 && f.claim.Line != claim.Retry {
+	if f.counts.Total()+f.waiters.len()+f.floor > 0 || f.claim.Pods > 0 && f.claim.Line != claim.Retry || f.tenancy.waits() {
 		if f.filing.memory = nil; mem != nil {
 			mem.until.Remove(f)
 			f.pool.setAwake(true)
@@ -135,7 +151,9 @@ func (c *cache) forget(f *function) {
 	if f.pool.leave(f); c.replicas != nil {
 		c.replicas.homes.of(f).functions.Delete(f)
 	}
-	c.functions.Delete(f.key)
+	if c.functions.Delete(f.key); f.tenancy.end() {
+		c.tenants.Delete(f.Tenant)
+	}
 	before, after := f.filing.before, f.filing.after
 	if after != nil {
 		after.filing.before = before
@@ -144,8 +162,8 @@ func (c *cache) forget(f *function) {
 	case before != nil:
 		before.filing.after = after
 	case after != nil:
-		c.byName.Set(f.name, after)
+		c.byName.Set(f.fullName(), after)
 	default:
-		c.byName.Delete(f.name)
+		c.byName.Delete(f.fullName())
 	}
 }

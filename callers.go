@@ -9,10 +9,10 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 	"github.com/poolmgr/poolmgr/internal/shard"
-	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
 // callers serves the host's calls with Config.Peers. A call that finds a standing loan takes its
@@ -21,7 +21,7 @@ type callers struct {
 	*replicas
 	borrowings
 	clients sync.Map // from key to *client; read with no lock
-	byName  shrink.Index[string, *client]
+	byName  identity.Index[*client]
 	// Those that are kept only for their Spec, and until when. Those that have been served are
 	// apart, so that a flood of other names cannot push them out.
 	dormant   map[bool]*simplelru.LRU[*client, instant]
@@ -33,15 +33,16 @@ type callers struct {
 
 // A caller is a call that waits for a loan.
 type caller struct {
-	ctx                  context.Context
-	client               *client
-	terms                *loan.Function
-	lookup, existingOnly bool
-	ask                  *loan.Loan // nil while it is postponed
-	place                ranked.Item[*caller]
-	answered             chan struct{} // closed when loan or err is set
-	loan                 *borrowed
-	err                  error
+	ctx          context.Context
+	client       *client
+	terms        *loan.Function
+	use          use
+	existingOnly bool
+	ask          *loan.Loan // nil while it is postponed
+	place        ranked.Item[*caller]
+	answered     chan struct{} // closed when loan or err is set
+	loan         *borrowed
+	err          error
 }
 
 func newCallers(r *replicas) *callers {
@@ -57,7 +58,7 @@ func newCallers(r *replicas) *callers {
 }
 
 func (cs *callers) acquire(ctx context.Context, fn *Function) (*Lease, error) {
-	b, now, err := cs.get(ctx, fn, false)
+	b, now, err := cs.get(ctx, fn, leasing)
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +66,7 @@ func (cs *callers) acquire(ctx context.Context, fn *Function) (*Lease, error) {
 }
 
 func (cs *callers) lookup(ctx context.Context, fn *Function) (string, error) {
-	b, _, err := cs.get(ctx, fn, true)
+	b, _, err := cs.get(ctx, fn, lookingUp)
 	if err != nil {
 		return "", err
 	}
@@ -73,16 +74,16 @@ func (cs *callers) lookup(ctx context.Context, fn *Function) (string, error) {
 }
 
 // get returns a loan for a request, with the lease taken, and when it got it.
-func (cs *callers) get(ctx context.Context, fn *Function, lookup bool) (*borrowed, instant, error) {
+func (cs *callers) get(ctx context.Context, fn *Function, use use) (*borrowed, instant, error) {
 	m := cs.m
 	if c, now := cs.find(fn.key()), m.clock(); c != nil && m.presence.fresh(now) && ctx != nil && ctx.Err() == nil {
-		if b := c.takeWarm(fn, lookup, now); b != nil {
+		if b := c.takeWarm(fn, use == lookingUp, now); b != nil {
 			return b, now, nil
 		}
 	}
-	b, err := cs.wait(ctx, fn, lookup)
+	b, err := cs.wait(ctx, fn, use)
 	if err != nil {
-		return nil, 0, fn.key().wrap(err)
+		return nil, 0, functionError(fn.key(), err)
 	}
 	return b, m.clock(), nil
 }
@@ -107,13 +108,13 @@ func (cs *callers) touch(fn *Function, address string, now instant) bool {
 	return c.standing != nil && c.standing.info.Address == address && c.standing.take(true, now) != nil
 }
 
-func (cs *callers) wait(ctx context.Context, fn *Function, lookup bool) (*borrowed, error) {
+func (cs *callers) wait(ctx context.Context, fn *Function, use use) (*borrowed, error) {
 	if err := checkCall(ctx, fn); err != nil {
 		return nil, err
 	}
-	m, w := cs.m, &caller{ctx: ctx, lookup: lookup, existingOnly: fn.ExistingOnly, answered: make(chan struct{})}
+	m, w := cs.m, &caller{ctx: ctx, use: use, existingOnly: fn.ExistingOnly, answered: make(chan struct{})}
 	m.lock()
-	c, err := cs.admit(fn, lookup)
+	c, err := cs.admit(fn, use == lookingUp)
 	if err == nil {
 		err = cs.enqueue(c, w)
 		cs.file(c)
@@ -139,7 +140,7 @@ func (cs *callers) enqueue(c *client, w *caller) error {
 	if n := c.waiters.Len(); n >= most {
 		return fmt.Errorf("%w: %d callers are waiting for the function (Config.MaxWaiters)", ErrOverloaded, n)
 	}
-	if _, answering := cs.node.Borrower.Home(shard.Of(c.name)); !answering && cs.waiting >= most && c.waiters.Len() == 0 {
+	if _, answering := cs.node.Borrower.Home(shard.For(c.key)); !answering && cs.waiting >= most && c.waiters.Len() == 0 {
 		return fmt.Errorf("%w: %d functions are waiting, and this one's home does not answer (Config.MaxWaiters)", ErrOverloaded, cs.waiting)
 	}
 	w.client, w.terms, w.place.Value = c, c.terms, w
@@ -157,10 +158,10 @@ func (cs *callers) ask(w *caller) {
 	switch c := w.client; {
 	case !cs.m.presence.fresh(cs.m.now):
 		w.ask, cs.postponed = nil, append(cs.postponed, w)
-	case c.standing != nil && w.terms == c.terms:
+	case c.standing != nil && w.terms == c.terms && w.use != peeking:
 		cs.answer(w, c.standing, nil)
 	default:
-		request := loan.Message{Function: w.terms, ExistingOnly: w.existingOnly}
+		request := loan.Message{Function: w.terms, ExistingOnly: w.existingOnly, Peek: w.use == peeking}
 		if deadline, ok := w.ctx.Deadline(); ok {
 			request.Patience = min(max(time.Until(deadline), 1), time.Hour)
 		}
@@ -179,7 +180,7 @@ func (cs *callers) answer(w *caller, b *borrowed, err error) {
 		cs.waiting--
 	}
 	if w.err = err; b != nil {
-		w.loan = b.take(w.lookup, cs.m.now)
+		w.loan = b.take(w.use == lookingUp, cs.m.now)
 	}
 	c.mu.Unlock()
 	close(w.answered)
@@ -189,7 +190,7 @@ func (cs *callers) answer(w *caller, b *borrowed, err error) {
 // explain tells a caller who gives up what it was waiting for.
 func (cs *callers) explain(w *caller) error {
 	m := cs.m
-	holder, answering := cs.node.Borrower.Home(shard.Of(w.client.name))
+	holder, answering := cs.node.Borrower.Home(shard.For(w.client.key))
 	if f := m.cache.find(w.client.key); f != nil && w.ask != nil && (w.ask.Own() || answering && holder == cs.node.Self()) {
 		return m.explain(f, w.ctx.Err())
 	}
@@ -200,7 +201,7 @@ func (cs *callers) explain(w *caller) error {
 		what = "a pod from the function's home, " + cs.roster.name(holder)
 	}
 	var pods error
-	if pool := m.pools[w.client.environment]; pool != nil {
+	if pool := m.pools[w.client.Environment]; pool != nil {
 		pods = pool.templates.current.delay(m.now)
 	}
 	return withTrouble(fmt.Errorf("waiting for %s: %w", what, w.ctx.Err()), pods, m.presence.err())

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 )
@@ -51,9 +52,9 @@ func (cs *callers) admit(fn *Function, lookup bool) (*client, error) {
 	}
 	c := cs.find(fn.key())
 	if c == nil {
-		c = &client{key: fn.key().clone()}
+		c = &client{key: fn.key().Clone()}
 		cs.clients.Store(c.key, c)
-		cs.byName.Add(c.name, c)
+		cs.byName.Add(c.key, c)
 	}
 	cs.configure(c, fn.limits(), p)
 	c.mu.Lock()
@@ -78,7 +79,7 @@ func (c *client) inOrder() []*caller {
 func (cs *callers) reconfigure(p *pool) {
 	for c := range cs.all {
 		old := c.terms
-		if c.environment != p.env.Name {
+		if c.Environment != p.env.Name {
 			continue
 		}
 		if cs.configure(c, c.asked, p); c.floor > 0 {
@@ -102,7 +103,7 @@ func (c *client) sponsorship() (context.Context, Function) {
 	if first := c.waiters.First(); first != nil {
 		values = context.WithoutCancel(first.ctx)
 	}
-	return values, c.asFunction(c.asked, c.spec)
+	return values, asFunction(c.key, c.asked, c.spec)
 }
 
 // restore gives an error from the home the Specializer's own error back, if that ran here.
@@ -134,9 +135,9 @@ func (cs *callers) changeFloor(c *client, n int) {
 }
 
 // evict ends the floors and the standing loans of the functions that an Evict is meant for.
-func (cs *callers) evict(request *loan.Message) {
-	for _, c := range cs.byName.Get(request.Function.Name) {
-		if request.Covers(c.wire()) {
+func (cs *callers) evict(which identity.Selection) {
+	for _, c := range cs.byName.Get(which.Tenant, which.Name) {
+		if which.Covers(c.key) {
 			cs.stop(c.standing)
 			if cs.changeFloor(c, 0); c.loans+c.waiters.Len() == 0 {
 				cs.forget(c)
@@ -172,7 +173,7 @@ func (cs *callers) file(c *client) {
 func (cs *callers) forget(c *client) {
 	cs.dormant[c.served].Remove(c)
 	cs.clients.Delete(c.key)
-	cs.byName.Remove(c.name, c)
+	cs.byName.Remove(c.key, c)
 }
 
 // addStats fills in what the instance's own callers have and want. It needs no lock.
@@ -180,13 +181,13 @@ func (cs *callers) addStats(functions []FunctionStats) []FunctionStats {
 	places := map[key]int{}
 	for i := range functions {
 		f := &functions[i]
-		f.Loans, f.Leases, f.Waiters, places[key{f.Name, f.Version, f.Environment}] = f.Leases, 0, 0, i
+		f.Loans, f.Leases, f.Waiters, places[f.key()] = f.Leases, 0, 0, i
 	}
 	for c := range cs.all {
 		i, known := places[c.key]
 		c.mu.Lock()
 		if !known {
-			i, functions = len(functions), append(functions, FunctionStats{Name: c.name, Version: c.version, Environment: c.environment, Mode: c.asked.mode})
+			i, functions = len(functions), append(functions, FunctionStats{Tenant: c.Tenant, Name: c.Name, Version: c.Version, Environment: c.Environment, Mode: c.asked.mode})
 		}
 		functions[i].Leases, functions[i].Waiters, functions[i].Borrowed = c.leases, c.waiters.Len(), c.loans
 		c.mu.Unlock()

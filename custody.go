@@ -62,9 +62,9 @@ func (l *loans) setUnsettled(unsettled bool) {
 func (l *loans) setLingers(lingers bool) {
 	p, index := l.pod, &l.r.lending.lingering
 	if lingers && !l.lingers {
-		index.Add(p.function.name, p)
+		index.Add(p.function.key, p)
 	} else if l.lingers && !lingers {
-		index.Remove(p.function.name, p)
+		index.Remove(p.function.key, p)
 		p.function.task.MarkDirty()
 	}
 	l.lingers = lingers

@@ -13,7 +13,8 @@
 // warm pods: started, generic and never used. To specialize a pod is to load a function into
 // it, which happens once in its life. A cold start is a specialization that a caller waits for.
 // A lease is one request's hold on a specialized pod. An instance is one running Manager, and a
-// scope is one installation: the instances that clean up after each other.
+// scope is one installation: the instances that clean up after each other. A tenant is whose
+// function it is: tenants take turns, and each can have a quota.
 //
 // # Guarantees
 //

@@ -13,6 +13,8 @@ var (
 	ErrUnknownEnvironment = errors.New("unknown environment")
 	// ErrOverloaded means that the call would have had to wait in a queue that is full.
 	ErrOverloaded = errors.New("overloaded")
+	// ErrQuota means that the function's tenant is at its [Quota]. The message names the limit.
+	ErrQuota = errors.New("tenant is at its quota")
 	// ErrCannotStart means that no pod can be had for a reason that has lasted, such as a
 	// missing image, a quota or an outage. The Manager goes on trying.
 	ErrCannotStart = errors.New("no pod can start")
@@ -20,7 +22,8 @@ var (
 	// error, or that its pods keep being lost just after they load. Calls that need a new pod get
 	// it at once until a back-off has passed.
 	ErrLoadFailed = errors.New("function failed to load")
-	// ErrNoPod means that [Function.ExistingOnly] was set and the function has no pod.
+	// ErrNoPod means that [Function.ExistingOnly] was set and the function has no pod. For
+	// one of the last 10,000 Stateful functions to have lost theirs, an [EndError] says how.
 	ErrNoPod = errors.New("function has no pod")
 	// ErrPodElsewhere takes the place of ErrNoPod when a Stateful function's pod is with another
 	// instance, as during a rolling update. Its state is not lost: try later, or try that instance.

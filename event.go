@@ -1,6 +1,10 @@
 package poolmgr
 
-import "time"
+import (
+	"time"
+
+	"github.com/poolmgr/poolmgr/backend"
+)
 
 // An Event is something that happened in a Manager: a [Specialization], a [PodRemoved] or a
 // [PodAdopted]. Later releases may add kinds, so ignore those that you do not know.
@@ -27,6 +31,8 @@ type Specialization struct {
 	Err error
 	// Canceled says that it failed only because the pod was no longer wanted, as after Evict or Close.
 	Canceled bool
+	// Tenant is the function's.
+	Tenant string
 }
 
 // A PodRemoved reports that a pod is no longer this instance's, or that this instance has
@@ -39,6 +45,12 @@ type PodRemoved struct {
 	Pod string
 	// Reason says why.
 	Reason Reason
+	// Cause is what it died of, if it died.
+	Cause backend.Cause
+	// Output is the last lines of a pod that died, with [Config.OutputLines].
+	Output string
+	// Tenant is the function's.
+	Tenant string
 }
 
 // A PodAdopted reports that this instance has taken over a pod that another one left.
@@ -48,6 +60,8 @@ type PodAdopted struct {
 	Function, Version, Environment string
 	// Pod is the pod's name.
 	Pod string
+	// Tenant is the function's.
+	Tenant string
 }
 
 func (Specialization) event() {}
@@ -62,12 +76,13 @@ type Reason string
 const (
 	ReasonIdle       Reason = "idle"        // it, or its pool, was unused for too long
 	ReasonSurplus    Reason = "surplus"     // its pool shrank, or its function's MaxPods fell
-	ReasonCap        Reason = "cap"         // it made room under a cap
+	ReasonCap        Reason = "cap"         // it made room under a cap or a quota
 	ReasonUsed       Reason = "used"        // it was single-use, and its lease ended
 	ReasonDiscarded  Reason = "discarded"   // the host called Discard
 	ReasonHung       Reason = "hung"        // its requests kept timing out
 	ReasonEvicted    Reason = "evicted"     // the host called Evict or RemoveEnvironment
-	ReasonOutdated   Reason = "outdated"    // its environment's template changed
+	ReasonExpired    Reason = "expired"     // it reached its function's MaxLife
+	ReasonOutdated   Reason = "outdated"    // its environment's template changed, or its node stopped reporting
 	ReasonLoadFailed Reason = "load-failed" // it could not be specialized
 	ReasonLost       Reason = "lost"        // it never started, failed, or was taken away
 	ReasonClosed     Reason = "closed"      // the Manager closed

@@ -194,14 +194,50 @@ func ExampleConfig_replicas() {
 	}
 	defer manager.Close(ctx)
 
-	if err := manager.EvictAndWait(ctx, "user-42"); err != nil {
+	if err := manager.EvictAndWait(ctx, poolmgr.Selector{Name: "user-42"}); err != nil {
 		log.Fatal(err) // it goes on without the caller
 	}
-	functions, err := manager.List(ctx)
+	functions, err := manager.List(ctx, poolmgr.Selector{})
 	if err != nil {
 		log.Fatal(err)
 	}
 	for _, fn := range functions {
 		fmt.Println(fn.Name, "has", len(fn.Pods), "pods on", fn.Home)
 	}
+}
+
+func ExampleQuota() {
+	ctx := context.Background()
+	config := poolmgr.Config{
+		Backend:      fake.New(),
+		Specializer:  poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil }),
+		Environments: []poolmgr.Environment{{Name: "python"}},
+	}
+	config.Quota = func(ctx context.Context, tenant string) (poolmgr.Quota, error) {
+		return poolmgr.Quota{MaxPods: 10, MaxWaiters: 100, FailFast: true}, nil // or look it up
+	}
+	manager, err := poolmgr.New(ctx, config)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer manager.Close(ctx)
+	for i := range 10 {
+		if err := manager.Load(ctx, poolmgr.Function{Tenant: "acme", Name: fmt.Sprint(i), Environment: "python", Mode: poolmgr.Stateful}); err != nil {
+			log.Fatal(err)
+		}
+	}
+
+	session := poolmgr.Function{Tenant: "acme", Name: "notebook", Environment: "python", Mode: poolmgr.Stateful, MaxLife: 8 * time.Hour}
+	if err := manager.Load(ctx, session); errors.Is(err, poolmgr.ErrQuota) {
+		fmt.Println("close a session first")
+	}
+	// Output: close a session first
+}
+
+func ExampleEndError() {
+	var err error = &poolmgr.EndError{Cause: backend.Cause{Kind: backend.OutOfMemory}, Output: "reading the data"} // as from Lease.Err
+	if end, ok := errors.AsType[*poolmgr.EndError](err); ok && end.Cause.Kind == backend.OutOfMemory {
+		fmt.Println("the session ran out of memory:", end.Output)
+	}
+	// Output: the session ran out of memory: reading the data
 }

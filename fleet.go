@@ -25,6 +25,7 @@ type fleet struct {
 	pods      shrink.Map[string, *pod] // by name
 	addresses shrink.Map[string, *pod] // those that hold one
 	counts    podlife.Counts
+	ends      ends
 	serial    uint64 // numbers the pods
 }
 
@@ -88,6 +89,12 @@ func (fl *fleet) adopt(leftover *scope.Pod, status backend.Status, pool *pool, f
 	} else if reason != "" {
 		state = backend.StateDraining
 	}
+	if p.loadedAt = fl.now; f != nil {
+		if details, _ := format.DecodePod(status.Record.Details); details.LoadedAt != 0 {
+			p.loadedAt = min(time.UnixMilli(details.LoadedAt).Sub(fl.epoch), fl.now)
+		}
+		f.tenancy.seat(p)
+	}
 	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Adopting)
 	fl.writer.Update(p.writes, fl.newRecord(p, state))
@@ -110,7 +117,8 @@ func (fl *fleet) endAdoption(p *pod, status backend.Status) {
 
 // claim gives a warm pod to a function, and returns the record that marks it so.
 func (fl *fleet) claim(p *pod, f *function, cancel context.CancelCauseFunc) backend.Record {
-	p.function, p.cancel = f, cancel
+	p.function, p.cancel, p.loadedAt = f, cancel, fl.now
+	f.tenancy.seat(p)
 	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Specializing)
 	return fl.newRecord(p, backend.StateSpecializing)
@@ -121,7 +129,7 @@ func (fl *fleet) endLoad(p *pod, failed Reason) {
 	switch p.cancel = nil; {
 	case p.life.State() == podlife.Gone:
 	case failed == "":
-		p.template = nil
+		p.template, p.loadedAt = nil, fl.now
 		fl.move(p, podlife.Serving)
 	default:
 		p.reason = failed
@@ -135,6 +143,7 @@ func (fl *fleet) drain(p *pod, reason Reason) {
 	if p.reason == "" || p.reason == ReasonHandedOver && state <= podlife.Draining {
 		p.reason = reason
 	}
+	fl.ends.note(p)
 	switch p.task.MarkDirty(); {
 	case state.Generic():
 		fl.remove(p)
@@ -166,8 +175,8 @@ func (fl *fleet) drainAll(pods []*pod, reason Reason) {
 	}
 }
 
-// finishDraining removes a draining pod whose time has come.
-func (fl *fleet) finishDraining(p *pod) {
+// finishDraining removes a draining pod whose time has come, unless it is being examined.
+func (fl *fleet) finishDraining(p *pod, examined bool) {
 	leases, until := p.function.running(p)
 	if p.reason == ReasonIdle {
 		until = 0
@@ -195,9 +204,16 @@ func (fl *fleet) finishDraining(p *pod) {
 		return
 	}
 	if leases > 0 {
-		p.lose(fmt.Sprintf("it still had leases %v after it was told to drain (Config.MaxFunctionTimeout)", fl.cfg.MaxFunctionTimeout))
+		end := p.end()
+		end.Detail = fmt.Sprintf("it still had leases %v after it was told to drain (Config.MaxFunctionTimeout)", fl.cfg.MaxFunctionTimeout)
+		if p.lose(end); p.loans != nil && fl.now < until+deletePatience { // its borrowers hear why before they see it go
+			p.task.MarkDirtyAt(until + deletePatience)
+			return
+		}
 	}
-	fl.remove(p)
+	if !examined {
+		fl.remove(p)
+	}
 }
 
 // remove hands over or deletes a pod that runs no request.
@@ -251,14 +267,20 @@ func (fl *fleet) write(p *pod, state backend.State) {
 func (fl *fleet) newRecord(p *pod, state backend.State) backend.Record {
 	p.record.State = state
 	if f := p.function; f != nil {
-		details := format.Pod{Mode: f.limits.mode.String(), Concurrency: f.limits.concurrency, MaxPods: f.limits.maxPods, IdleTimeout: f.limits.idleTimeout}
+		l := f.limits
+		details := format.Pod{
+			Tenant: f.Tenant, Mode: l.mode.String(), Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: l.idleTimeout, MaxLife: l.maxLife, Labels: string(l.labels),
+		}
+		if l.maxLife != 0 {
+			details.LoadedAt = fl.epoch.Add(p.loadedAt).UnixMilli()
+		}
 		if p.loans != nil {
 			details.Term = p.loans.term
 		}
 		if _, until := f.running(p); state == backend.StateOffered {
 			details.BusyFor = max(until, p.loans.keptUntil(), fl.now) - fl.now
 		}
-		p.record.Function, p.record.Version, p.record.Details, p.recorded = f.name, f.version, details.Encode(), f.limits
+		p.record.Function, p.record.Version, p.record.Details, p.recorded = f.Name, f.Version, details.Encode(), f.limits
 	}
 	return p.record
 }
@@ -276,7 +298,9 @@ func (fl *fleet) forget(p *pod) {
 		return
 	}
 	if state != podlife.Adopting && p.reason != "" {
+		fl.ends.note(p)
 		fl.report.removed(p.removal())
+		p.pool.deaths.add(p.end().Cause)
 	}
 	fl.move(p, podlife.Gone)
 	p.task.End()

@@ -4,18 +4,18 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/identity"
 )
 
 // A Function says what a request is for. It is cheap to build on every request: code and
 // secrets are not in it. The limits of the latest call apply to new leases. Do not compare
 // Functions or use them as map keys, since Spec may hold anything.
 type Function struct {
-	// Name, Version and Environment together are the identity: a pod serves only one. Each is
-	// UTF-8 of at most 1024 bytes, without control characters. Version may be empty.
+	// Name, Version, Environment and Tenant together are the identity: a pod serves only one. Each
+	// is UTF-8 of at most 1024 bytes, without control characters. Version and Tenant may be empty.
 	Name, Version, Environment string
 
 	// Concurrency is how many leases one pod holds at a time. Zero means the environment's.
@@ -37,6 +37,17 @@ type Function struct {
 	ExistingOnly bool
 	// Spec is passed to the Specializer. The latest is kept, to specialize ahead of requests.
 	Spec any
+
+	// Tenant is whose function it is. When pods are scarce tenants take turns, and [Config.Quota]
+	// limits each. Functions with no tenant take their turns as one, and have no quota.
+	Tenant string
+	// Labels are put on each new pod before the function loads. The pods that it has keep theirs,
+	// so change the Version too if they must not. The Backend must be a [backend.Labeler].
+	Labels Labels
+	// MaxLife is how long after its load a pod drains, however busy it is: at least a second, or
+	// zero for no limit. It survives a handover, as far as the instances' clocks agree. Unless the
+	// function is Stateful, a replacement is loaded shortly before, where caps allow.
+	MaxLife time.Duration
 }
 
 // A Mode says how a function's pods are shared between requests.
@@ -106,35 +117,32 @@ func (f SpecializerFunc) Specialize(ctx context.Context, pod backend.Pod, fn Fun
 }
 
 // key is a function's identity.
-type key struct{ name, version, environment string }
+type key = identity.Key
 
-func (f *Function) key() key { return key{f.Name, f.Version, f.Environment} }
-
-// clone copies the strings, which may be slices of something large, such as a request.
-func (k key) clone() key {
-	return key{strings.Clone(k.name), strings.Clone(k.version), strings.Clone(k.environment)}
+func (f *Function) key() key {
+	return key{Tenant: f.Tenant, Name: f.Name, Version: f.Version, Environment: f.Environment}
 }
 
-func (k key) asFunction(l limits, spec any) Function {
+func asFunction(k key, l limits, spec any) Function {
 	return Function{
-		Name: k.name, Version: k.version, Environment: k.environment, Spec: spec,
-		Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: l.idleTimeout, Mode: l.mode,
+		Tenant: k.Tenant, Name: k.Name, Version: k.Version, Environment: k.Environment, Spec: spec,
+		Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: l.idleTimeout, MaxLife: l.maxLife, Mode: l.mode, Labels: l.labels,
 	}
 }
 
-// wrap makes an error name the function.
-func (k key) wrap(err error) error {
-	return fmt.Errorf("poolmgr: function %.256q version %.256q in environment %.256q: %w", k.name, k.version, k.environment, err)
-}
+func functionError(k key, err error) error { return fmt.Errorf("poolmgr: %s: %w", k.Describe(), err) }
 
 // limits are the settings of a function that outlast a call.
 type limits struct {
 	concurrency, maxPods int
-	idleTimeout          time.Duration
+	idleTimeout, maxLife time.Duration
 	mode                 Mode
+	labels               Labels
 }
 
-func (f *Function) limits() limits { return limits{f.Concurrency, f.MaxPods, f.IdleTimeout, f.Mode} }
+func (f *Function) limits() limits {
+	return limits{f.Concurrency, f.MaxPods, f.IdleTimeout, f.MaxLife, f.Mode, f.Labels}
+}
 
 // within fills in what the function leaves to its environment.
 func (l limits) within(env *Environment) limits {
@@ -154,8 +162,13 @@ func (f *Function) validate() error {
 		return invalid("Function.Concurrency", "is %d, but a SingleUse pod serves one lease", f.Concurrency)
 	case f.Mode == Stateful && f.MaxPods > 1:
 		return invalid("Function.MaxPods", "is %d, but a Stateful function has one pod", f.MaxPods)
+	case f.MaxLife != 0 && f.MaxLife < time.Second:
+		return invalid("Function.MaxLife", "is %v; the least is 1s", f.MaxLife)
 	}
+	_, labelsErr := f.Labels.parse()
 	return cmp.Or(
+		labelsErr,
+		checkText("Function.Tenant", f.Tenant),
 		checkName("Function.Name", f.Name),
 		checkText("Function.Version", f.Version),
 		checkName("Function.Environment", f.Environment),

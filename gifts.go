@@ -132,7 +132,7 @@ func (g *gifts) accept(giver string, answer loan.Message) {
 
 // standIn names the function that waits in a pool for a beg, as a caller's would. It never has a pod.
 func standIn(o order, environment string) key {
-	return key{"\x00", fmt.Sprint(o), environment} // no host can give that name
+	return key{Name: "\x00", Version: fmt.Sprint(o), Environment: environment} // no host can give that name
 }
 
 func (g *gifts) begged(o order, environment string) {
@@ -178,7 +178,7 @@ func (g *gifts) give(f *function, p *pod) {
 	o := g.requests[f]
 	delete(g.requests, f)
 	f.refuseAll(errDeclined)
-	g.node.Send(o.link(false), loan.Message{Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.wire()}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint()})
+	g.node.Send(o.link(false), loan.Message{Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.key}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint()})
 	g.given[p.info.Name] = gift{p.status, g.m.now + writer.Timeout}
 	g.m.fleet.endOffer(p, ReasonHandedOver)
 }

@@ -279,7 +279,7 @@ func (m *instance) try(ctx context.Context, fn poolmgr.Function) (*poolmgr.Lease
 		m.w.mu.Lock()
 		defer m.w.mu.Unlock()
 		m.w.leases = append(m.w.leases, l)
-		if got := m.w.loaded[l.Pod().Name]; got.Name != fn.Name || got.Version != fn.Version {
+		if got := m.w.loaded[l.Pod().Name]; got.Name != fn.Name || got.Version != fn.Version || got.Tenant != fn.Tenant {
 			m.w.Errorf("%s %s got a pod of %q %q", fn.Name, fn.Version, got.Name, got.Version)
 		}
 	}

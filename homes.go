@@ -44,7 +44,7 @@ func newHomes(r *replicas) *homes {
 	return &homes{replicas: r, table: table{store: r.m.cfg.Backend.(backend.Replicated)}}
 }
 
-func (h *homes) of(f *function) *home { return &h.shards[shard.Of(f.name)] }
+func (h *homes) of(f *function) *home { return &h.shards[shard.For(f.key)] }
 
 func (h *homes) state(s int) shard.State {
 	state, _ := h.node.Keeper.State(s)
@@ -113,7 +113,7 @@ func (h *homes) step() bool {
 func (h *homes) tick() {
 	h.forgetFailures(h.m.now - 2*h.interval)
 	for _, p := range slices.Collect(h.suspects.Values()) {
-		s := shard.Of(p.Status.Record.Function)
+		s := shard.For(p.Key())
 		if state := h.state(s); p.Gone() || state == shard.Away {
 			h.suspects.Delete(p)
 		} else if state == shard.Open {
@@ -128,7 +128,7 @@ func (h *homes) tick() {
 // home still lacks one of those at the next tick, the store is asked.
 func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Verdict, *pool) {
 	record := p.Status.Record
-	switch state := h.state(shard.Of(record.Function)); {
+	switch state := h.state(shard.For(p.Key())); {
 	case record.Function == "":
 		_, given := h.gifts.given[p.Status.Pod.Name]
 		verdict.Delete = verdict.Delete && !given
@@ -284,18 +284,18 @@ func (h *homes) serve(f *function, noPod error) (more, roll claim.Demand) {
 
 // lends reports whether a function's waiters may be answered. While its shard moves, only a pod with no limit is lent.
 func (h *homes) lends(f *function) bool {
-	state := h.state(shard.Of(f.name))
+	state := h.state(shard.For(f.key))
 	return state != shard.Taking && (state != shard.Frozen || f.limits.concurrency == 0 && f.counts[podlife.Serving] > 0)
 }
 
 // mayLoad reports whether a function may have a new pod now.
 func (h *homes) mayLoad(f *function) bool {
-	switch state := h.state(shard.Of(f.name)); {
+	switch state := h.state(shard.For(f.key)); {
 	case h.m.closed, state == shard.Frozen:
 		return false
 	case state == shard.Away: // it fails open only for callers
 		return f.waiters.len() > 0 && !f.pool.removed
-	case h.surveying.Has(shard.Of(f.name)) && f.live() > 0: // its pods may be about to open
+	case h.surveying.Has(shard.For(f.key)) && f.live() > 0: // its pods may be about to open
 		return false
 	}
 	return f.limits.mode != Stateful || !h.lending.lingers(f)

@@ -3,6 +3,7 @@ package poolmgr
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 
 	"github.com/poolmgr/poolmgr/backend"
@@ -61,17 +62,17 @@ func (l *Lease) Done() <-chan struct{} {
 	if l.empty() {
 		return nil
 	}
-	return l.alarm.rung
+	return l.alarm.rung()
 }
 
-// Err returns nil until Done is closed, and then an error that wraps [ErrPodLost] and says why.
+// Err returns nil until Done is closed, and then an error that wraps [ErrPodLost] and an [EndError].
 func (l *Lease) Err() error {
 	select {
 	case <-l.Done():
 		if l.loan != nil {
-			return l.loan.client.wrap(l.alarm.err)
+			return functionError(l.loan.client.key, l.alarm.err)
 		}
-		return l.pod.function.wrap(l.alarm.err)
+		return functionError(l.pod.function.key, l.alarm.err)
 	default:
 		return nil
 	}
@@ -103,20 +104,27 @@ type fate struct {
 
 // An alarm tells some leases that their pod is no good to them.
 type alarm struct {
-	rung chan struct{} // closed when err is set
+	once sync.Once
+	done chan struct{} // closed when err is set
 	err  error
 }
 
+// rung makes the channel when it is first wanted, which for most pods is at their end.
+func (a *alarm) rung() chan struct{} {
+	a.once.Do(func() { a.done = make(chan struct{}) })
+	return a.done
+}
+
 // arm gives the leases that are to come a new alarm, and returns the old one.
-func (f *fate) arm() *alarm { return f.alarm.Swap(&alarm{rung: make(chan struct{})}) }
+func (f *fate) arm() *alarm { return f.alarm.Swap(new(alarm)) }
 
 func (a *alarm) ring(err error) {
 	a.err = err
-	close(a.rung)
+	close(a.rung())
 }
 
 // lose tells the holders of the pod's leases that it is gone.
-func (f *fate) lose(why string) { f.fail(fmt.Errorf("%w: %s: %s", ErrPodLost, f.info.Name, why)) }
+func (f *fate) lose(end *EndError) { f.fail(fmt.Errorf("%w: %w", ErrPodLost, end)) }
 
 func (f *fate) fail(err error) {
 	if f.err == nil {

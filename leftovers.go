@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/quota"
 	"github.com/poolmgr/poolmgr/internal/scope"
@@ -43,7 +45,7 @@ func (l *leftovers) take(step scope.Step) {
 	case step.Session == nil:
 		l.m.presence.call(step)
 	default:
-		if f := l.m.cache.find(key{step.Session.Name, step.Session.Version, step.Session.Environment}); f != nil {
+		if f := l.m.cache.find(*step.Session); f != nil {
 			f.task.MarkDirty()
 		}
 	}
@@ -133,7 +135,7 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 	}
 	record, status := p.record, result.Status
 	if p.reason != ReasonLeftover {
-		m.report.emit(PodAdopted{Function: record.Function, Version: record.Version, Environment: record.Environment, Pod: p.info.Name})
+		m.report.emit(PodAdopted{Tenant: leftover.Details.Tenant, Function: record.Function, Version: record.Version, Environment: record.Environment, Pod: p.info.Name})
 		m.report.log(slog.LevelInfo, "adopted a pod", "pod", p.info.Name, "from", p.adoptedFrom, "function", record.Function, "environment", record.Environment)
 	}
 	if status.Phase < backend.Failed {
@@ -153,7 +155,7 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 func (l *leftovers) deleted(p *scope.Pod, result writer.Result) {
 	l.deletes--
 	if r := result.Record; result.Err == nil && r.Owner != l.m.presence.member.ID() {
-		l.m.report.removed(PodRemoved{Function: r.Function, Version: r.Version, Environment: r.Environment, Pod: result.Pod, Reason: ReasonLeftover})
+		l.m.report.removed(PodRemoved{Tenant: p.Details.Tenant, Function: r.Function, Version: r.Version, Environment: r.Environment, Pod: result.Pod, Reason: ReasonLeftover})
 	}
 	l.view.Written(p, result.Record, result.Err)
 }
@@ -164,13 +166,15 @@ func (l *leftovers) session(f *function) (other *scope.Pod, wait bool) {
 	if f.limits.mode != Stateful || f.live() > 0 {
 		return nil, false
 	}
-	return l.view.Elsewhere(scope.Session{Name: f.name, Version: f.version, Environment: f.environment}, l.m.now)
+	return l.view.Elsewhere(f.key, l.m.now)
 }
 
 // elsewhere is session, with the error for a call that sets ExistingOnly.
 func (l *leftovers) elsewhere(f *function) (wait bool, noPod error) {
 	other, wait := l.session(f)
-	if other == nil {
+	if other == nil && f.waiters.existingOnly > 0 {
+		return wait, l.m.fleet.ends.noPod(f.key)
+	} else if other == nil {
 		return wait, ErrNoPod
 	}
 	return wait, fmt.Errorf("%w: instance %s has pod %s", ErrPodElsewhere, other.Status.Record.Owner, other.Status.Pod.Name)
@@ -191,7 +195,7 @@ func (l *leftovers) abandon() {
 		if p.stateful() && (state == podlife.Serving || p.reason == ReasonHandedOver) {
 			l.dropped = append(l.dropped, backend.Status{Pod: p.info, Record: p.record})
 		}
-		if fleet.vanished(p, "this instance was taken for dead"); state != podlife.Adopting && p.watch != 0 {
+		if fleet.vanished(p, lostPod(p.info.Name, backend.Cause{}, "this instance was taken for dead")); state != podlife.Adopting && p.watch != 0 {
 			l.view.SawPod(p.status)
 		}
 	}
@@ -208,9 +212,10 @@ func (l *leftovers) stillThere(s backend.Status) bool {
 func (l *leftovers) endHandover(clean bool) error {
 	var errs []error
 	lost := func(r backend.Record, pod, why string) bool {
-		other, _ := l.view.Elsewhere(scope.Session{Name: r.Function, Version: r.Version, Environment: r.Environment}, l.m.now)
-		if other == nil || other.Status.Pod.Name == pod {
-			errs = append(errs, fmt.Errorf("function %q version %q in environment %q: pod %s %s", r.Function, r.Version, r.Environment, pod, why))
+		details, _ := format.DecodePod(r.Details)
+		k := identity.Of(r, details)
+		if other, _ := l.view.Elsewhere(k, l.m.now); other == nil || other.Status.Pod.Name == pod {
+			errs = append(errs, fmt.Errorf("%s: pod %s %s", k.Describe(), pod, why))
 			return true
 		}
 		return false // the function lives on in another instance

@@ -6,18 +6,19 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/shard"
-	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
 // lending does what borrowers ask of a home. An ask becomes a waiter, and a loan a lease.
 type lending struct {
 	*replicas
-	lingering shrink.Index[string, *pod] // by function name: see loans.lingers
-	count     int                        // of loans to other instances
+	lingering identity.Index[*pod] // see loans.lingers
+	count     int                  // of loans to other instances
 }
 
 // A pendingCall is a borrower's call, which is done when some pods have got far enough.
@@ -82,6 +83,9 @@ func (ln *lending) admit(borrower string, terms *loan.Function) (*function, erro
 func (ln *lending) asked(e *loan.Entry, ask *loan.Message) {
 	l := &lent{entry: e, asked: limitsOf(ask.Function)}
 	l.waiter = &waiter{ctx: context.Background(), existingOnly: ask.ExistingOnly, borrower: e.Borrower}
+	if ask.Peek {
+		l.waiter.use = peeking
+	}
 	if ask.Patience > 0 {
 		l.waiter.deadline = ln.m.now + ask.Patience
 	}
@@ -135,7 +139,7 @@ func (ln *lending) changed(l *lent, e loan.Event) {
 
 // floored keeps a function's floor at the highest that a borrower has set.
 func (ln *lending) floored(from string, m *loan.Message) {
-	f := ln.m.cache.find(keyOf(m.Function.Key))
+	f := ln.m.cache.find(m.Function.Key)
 	if m.Count > 0 && (!m.Again || f == nil || !f.inUse()) { // an old call must not bring its limits back
 		var err error
 		if f, err = ln.admit(from, m.Function); err != nil {
@@ -161,8 +165,8 @@ func (ln *lending) noted(call loan.Event) {
 	case note.Hung:
 		m.fleet.hung(p)
 	case note.Failure != nil:
-		m.fleet.blame(p, errors.New(note.Failure.Text))
-		m.fleet.drain(p, ReasonLost)
+		end, _ := errors.AsType[*EndError](errorOf(note.Failure))
+		m.fleet.lost(p, cmp.Or(end, lostPod(p.info.Name, backend.Cause{}, note.Failure.Text)))
 	default:
 		p.loans.lookedUp(note.BusyFor)
 	}
@@ -171,22 +175,19 @@ func (ln *lending) noted(call loan.Event) {
 // evict carries out an Evict or an Await: as the function's home, or in shard Own for what any instance has.
 func (ln *lending) evict(call loan.Event) {
 	m, request := ln.m, &call.Message
-	name, versions := request.Function.Name, []string{request.Function.Version}
-	if request.All {
-		versions = nil
-	}
+	which := request.Selection()
 	if call.Kind == loan.Called && request.Kind == loan.Evict {
 		if request.Shard == loan.Own {
-			ln.callers.evict(request)
-			m.leftovers.view.Evict(name, versions)
+			ln.callers.evict(which)
+			m.leftovers.view.Evict(which)
 		}
-		if request.Shard != loan.Own || ln.homes.state(shard.Of(name)) == shard.Away {
-			m.drainVersions(name, versions)
+		if request.Shard != loan.Own || ln.homes.state(shard.For(request.Function.Key)) == shard.Away {
+			m.drainSelected(which)
 		}
 	}
 	done := &pendingCall{call: call, lender: ln.node.Lender, pods: 1}
-	for _, p := range ln.lingering.Get(name) {
-		if p.loans.shard == request.Shard && request.Covers(p.function.wire()) {
+	for _, p := range ln.lingering.Get(which.Tenant, which.Name) {
+		if p.loans.shard == request.Shard && which.Covers(p.function.key) {
 			done.pods++
 			p.loans.calls = append(p.loans.calls, done)
 			p.task.MarkDirty()
@@ -197,5 +198,5 @@ func (ln *lending) evict(call loan.Event) {
 
 // lingers reports whether one of a function's old pods could still be handed out.
 func (ln *lending) lingers(f *function) bool {
-	return slices.ContainsFunc(ln.lingering.Get(f.name), func(p *pod) bool { return p.function == f })
+	return slices.ContainsFunc(ln.lingering.Get(f.Tenant, f.Name), func(p *pod) bool { return p.function == f })
 }

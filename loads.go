@@ -3,6 +3,7 @@ package poolmgr
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
@@ -22,7 +23,7 @@ type loads struct {
 
 type load struct {
 	pod    *pod
-	result chan error
+	result chan loan.Message
 }
 
 func newLoads(r *replicas) *loads {
@@ -38,7 +39,7 @@ func (ls *loads) sponsor(f *function) string {
 			return w.borrower
 		}
 	}
-	if id, _ := lender.Sponsor(f.wire()); lender.Hears(id) {
+	if id, _ := lender.Sponsor(f.key); lender.Hears(id) {
 		return id
 	}
 	if lender.Hears(f.lastCaller) {
@@ -60,32 +61,57 @@ func (ls *loads) specializer(f *function, p *pod) Specializer {
 		ls.gifts.give(f, p)
 		return nil
 	}
-	m, sponsor, terms := ls.m, ls.sponsor(f), &loan.Function{Key: f.wire()}
-	if sponsor == "" {
+	s := ls.sponsored(f, p)
+	if s == nil {
 		f.task.MarkDirty()
-		return nil
 	}
-	return SpecializerFunc(func(ctx context.Context, info backend.Pod, _ Function) error {
-		deadline, _ := ctx.Deadline()
-		m.lock()
-		o, l := ls.newOrder(sponsor), &load{pod: p, result: make(chan error, 1)}
-		ls.sent[o] = l
-		ls.node.Send(o.link(true), loan.Message{Kind: loan.Load, ID: o.id, Function: terms, Pod: (*loan.Pod)(&info), Patience: max(time.Until(deadline), 0)})
-		if !ls.node.Lender.Hears(sponsor) {
-			ls.abandon(l)
-		}
-		m.unlock()
-		select {
-		case err := <-l.result:
-			return err
-		case <-ctx.Done():
-		}
-		m.lock()
-		defer m.unlock()
-		delete(ls.sent, o)
-		ls.node.Send(o.link(true), loan.Message{Kind: loan.Abort, ID: o.id})
-		return context.Cause(ctx)
-	})
+	return s
+}
+
+// sponsored returns a sponsor's Specializer for one of a function's pods, or nil if there is none.
+func (ls *loads) sponsored(f *function, p *pod) Specializer {
+	if sponsor := ls.sponsor(f); sponsor != "" {
+		return sponsored{ls, sponsor, p}
+	}
+	return nil
+}
+
+type sponsored struct {
+	*loads
+	sponsor string
+	pod     *pod
+}
+
+func (s sponsored) Specialize(ctx context.Context, _ backend.Pod, _ Function) error {
+	_, err := s.order(ctx, loan.Message{Kind: loan.Load})
+	return err
+}
+
+func (s sponsored) Redact(ctx context.Context, _ Function, output string) (string, error) {
+	return s.order(ctx, loan.Message{Kind: loan.Redact, Text: output})
+}
+
+func (s sponsored) order(ctx context.Context, request loan.Message) (string, error) {
+	m := s.m
+	deadline, _ := ctx.Deadline()
+	m.lock()
+	o, l := s.newOrder(s.sponsor), &load{pod: s.pod, result: make(chan loan.Message, 1)}
+	request.ID, request.Function, request.Pod, request.Patience = o.id, &loan.Function{Key: s.pod.function.key}, new(loan.Pod(s.pod.info)), max(time.Until(deadline), 0)
+	s.sent[o] = l
+	if s.node.Send(o.link(true), request); !s.node.Lender.Hears(s.sponsor) {
+		s.abandon(l)
+	}
+	m.unlock()
+	select {
+	case answer := <-l.result:
+		return answer.Text, errorOf(answer.Failure)
+	case <-ctx.Done():
+	}
+	m.lock()
+	defer m.unlock()
+	delete(s.sent, o)
+	s.node.Send(o.link(true), loan.Message{Kind: loan.Abort, ID: o.id})
+	return "", context.Cause(ctx)
 }
 
 // abandon gives up a load whose outcome will not be known. That costs its pod, and is nobody's fault.
@@ -102,13 +128,13 @@ func (ls *loads) loaded(o order, answer loan.Message) {
 		ls.abandon(l)
 	default:
 		delete(ls.sent, o)
-		l.result <- errorOf(answer.Failure)
+		l.result <- answer
 	}
 }
 
 // run calls the Specializer for a home.
 func (ls *loads) run(o order, request loan.Message) {
-	m, c := ls.m, ls.callers.find(keyOf(request.Function.Key))
+	m, c := ls.m, ls.callers.find(request.Function.Key)
 	pool, err := m.pool(request.Function.Environment)
 	if c == nil || err != nil {
 		ls.node.Send(o.link(false), loan.Message{Kind: loan.Loaded, ID: o.id, Declined: true})
@@ -123,12 +149,19 @@ func (ls *loads) run(o order, request loan.Message) {
 		defer context.AfterFunc(m.ctx, func() { cancel(errDeclined) })()
 		timed, stop := context.WithTimeoutCause(ctx, request.Patience, tookTooLong(request.Patience.Round(time.Second)))
 		defer stop()
-		err := callSpecializer(timed, specializer, backend.Pod(*request.Pod), fn)
+		var text string
+		var err error
+		if request.Kind == loan.Redact {
+			text, err = redact(timed, specializer, fn, request.Text)
+		} else {
+			err = callSpecializer(timed, specializer, backend.Pod(*request.Pod), fn)
+		}
 		m.lock()
 		defer m.unlock()
-		delete(ls.running, o)
-		c.loadErr = err
-		ls.node.Send(o.link(false), loan.Message{Kind: loan.Loaded, ID: o.id, Failure: failureOf(err), Declined: errors.Is(err, errDeclined)})
+		if delete(ls.running, o); request.Kind == loan.Load {
+			c.loadErr = err
+		}
+		ls.node.Send(o.link(false), loan.Message{Kind: loan.Loaded, ID: o.id, Text: fmt.Sprintf("%.*s", maxErrorText, text), Failure: failureOf(err), Declined: errors.Is(err, errDeclined)})
 	})
 }
 

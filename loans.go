@@ -57,7 +57,7 @@ func (r *replicas) enrol(p *pod) *loans {
 	if r == nil || p.function == nil {
 		return nil
 	}
-	l := &loans{r: r, pod: p, shard: shard.Of(p.function.name), grace: recalled}
+	l := &loans{r: r, pod: p, shard: shard.For(p.function.key), grace: recalled}
 	r.homes.shards[l.shard].pods.Set(p, p)
 	if state, term := r.node.Keeper.State(l.shard); state != shard.Away {
 		l.term = term

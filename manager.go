@@ -65,6 +65,7 @@ type shared struct {
 
 	podAgenda      agenda.Agenda[*pod]
 	functionAgenda agenda.Agenda[*function]
+	tenantAgenda   agenda.Agenda[*tenant]
 	poolAgenda     agenda.Agenda[*pool]
 }
 
@@ -85,9 +86,9 @@ func newManager(cfg Config) *manager {
 	m.report = newReporter(&m.cfg)
 	m.nodes, m.holds = &nodes{m: m}, &holds{m: m}
 	m.nodes.backend, _ = cfg.Backend.(backend.Nodes)
-	m.cache = newCache(&m.shared)
 	m.room = newRoom(cfg.MaxPods)
-	m.fleet = &fleet{shared: &m.shared, writer: writer.New(m.ctx, cfg.Backend, cfg.Scope, newRandom())}
+	m.cache = newCache(&m.shared, m.room)
+	m.fleet = &fleet{shared: &m.shared, ends: newEnds(), writer: writer.New(m.ctx, cfg.Backend, cfg.Scope, newRandom())}
 	member := scope.NewMember(cfg.HeartbeatTimeout, m.random)
 	m.presence = newPresence(m, member)
 	if cfg.Peers != nil {
@@ -122,6 +123,7 @@ func (m *manager) run() {
 			m.wakeAt = 0
 			m.podAgenda.Ring(m.now)
 			m.functionAgenda.Ring(m.now)
+			m.tenantAgenda.Ring(m.now)
 			m.poolAgenda.Ring(m.now)
 		case result := <-m.fleet.writer.Results():
 			m.lock()

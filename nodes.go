@@ -95,8 +95,13 @@ func (n *nodes) judged(node string) {
 	}
 }
 
+func silentPod(pod, node string) *EndError {
+	return lostPod(pod, backend.Cause{Kind: backend.NodeLost}, "nothing answers on "+node)
+}
+
+// silentNode is the error of that pod's leases.
 func silentNode(pod, node string) error {
-	return fmt.Errorf("%w: %s: %w: %s", ErrPodLost, pod, ErrNodeSilent, node)
+	return fmt.Errorf("%w: %w: %w", ErrPodLost, ErrNodeSilent, silentPod(pod, node))
 }
 
 // tend gives up a pod that is no good where it is, and has one probed whose load takes long.
@@ -110,7 +115,7 @@ func (n *nodes) tend(p *pod) {
 	case n.backend == nil, p.dead(), state == podlife.Adopting, state > podlife.Draining:
 	case n.detector.Verdict(node) >= least && !(p.stateful() && state > podlife.Specializing):
 		p.fail(silentNode(p.info.Name, node))
-		m.fleet.takeForDead(p, "its node, "+node+", does not answer")
+		m.fleet.takeForDead(p, silentPod(p.info.Name, node))
 	case state == podlife.Blocked && p.placement != nil && p.placement != n.detector.Placement():
 		m.fleet.drain(p, ReasonOutdated) // the node that it must avoid may be all that it lacks
 	case state == podlife.Specializing:

@@ -14,12 +14,6 @@ import (
 
 // This file is what the fleet makes of the backend's reports and answers.
 
-const (
-	wasDeleted = "it was deleted"
-	wasTaken   = "another instance took it"
-	wasMoved   = "its address changed"
-)
-
 // sawPod takes in a report of the watch, and returns false if the pod is not the instance's.
 func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
 	p := fl.pods.Get(status.Pod.Name)
@@ -27,7 +21,7 @@ func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
 		return false
 	}
 	if owner := status.Record.Owner; owner != p.record.Owner && owner != p.adoptedFrom && !p.loans.held() {
-		fl.vanished(p, wasTaken)
+		fl.vanished(p, takenPod(p.info.Name))
 		return false
 	}
 	p.watch = watch
@@ -38,8 +32,8 @@ func (fl *fleet) sawPod(status backend.Status, watch uint64) bool {
 
 func (fl *fleet) sawPodGo(name string) {
 	if p := fl.pods.Get(name); p != nil && p.life.State() != podlife.Adopting {
-		fl.blame(p, errors.New(wasDeleted))
-		fl.vanished(p, wasDeleted)
+		fl.blame(p, deletedPod(name))
+		fl.vanished(p, deletedPod(name))
 	}
 }
 
@@ -59,26 +53,22 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 		return
 	}
 	if moved(p.info, status.Pod) && status.Phase < backend.Failed {
-		status.Phase, status.Reason = backend.Failed, wasMoved
+		status.Phase, status.Reason = backend.Failed, movedPod(p.info.Name).Detail
 	}
 	state, wasReady := p.life.State(), podlife.Ready(p.status)
 	if p.status = status; p.function != nil {
 		p.function.follow(p, state)
 	}
-	why := "it stopped being ready"
-	switch status.Phase {
-	case backend.Failed:
-		why = cmp.Or(status.Reason, "it failed")
-		p.lose(why)
-	case backend.Deleting: // its requests may yet finish
-		why = wasDeleted
-	}
+	unready := func() *EndError { return lostPod(p.info.Name, backend.Cause{}, "it stopped being ready") }
 	switch to := podlife.After(state, status); {
-	case status.Phase >= backend.Failed, to == podlife.Draining && state != to:
-		fl.blame(p, errors.New(why))
-		fl.drain(p, ReasonLost)
+	case status.Phase >= backend.Failed:
+		if fl.lost(p, reportedEnd(status)); p.dead() { // while it is being deleted, its requests may yet finish
+			p.lose(reportedEnd(status))
+		}
+	case to == podlife.Draining && state != to:
+		fl.lost(p, unready())
 	case to == podlife.Serving && wasReady && !podlife.Ready(status):
-		fl.blame(p, errors.New(why))
+		fl.blame(p, unready())
 	case to == state:
 	case to == podlife.Warm:
 		p.info = status.Pod
@@ -91,20 +81,27 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	}
 }
 
+// lost drains a pod that has died or is being taken away.
+func (fl *fleet) lost(p *pod, end *EndError) {
+	p.died(end)
+	fl.blame(p, end)
+	fl.drain(p, ReasonLost)
+}
+
 // blame counts a pod that was lost against its template or its function, so that whatever keeps
-// killing pods meets a back-off. The cause is nil for a Discard. A load has its own accounting.
-func (fl *fleet) blame(p *pod, cause error) {
+// killing pods meets a back-off. The end is nil for a Discard. A load has its own accounting.
+func (fl *fleet) blame(p *pod, end *EndError) {
 	if p.blamed || p.reason != "" {
 		return
 	}
 	switch state := p.life.State(); {
 	case state == podlife.Serving:
 		p.blamed = true
-		p.function.lost(p, cause)
+		p.function.lost(p, end)
 	case state == podlife.Warm:
-		p.pool.templates.failed(p, health.Staying, fmt.Errorf("warm pod %s was lost: %w", p.info.Name, cause))
+		p.pool.templates.failed(p, health.Staying, fmt.Errorf("warm pod %s was lost: %s", p.info.Name, end.Detail))
 	case state.Generic():
-		p.pool.templates.failed(p, health.Starting, fmt.Errorf("pod %s failed: %w", p.info.Name, cause))
+		p.pool.templates.failed(p, health.Starting, fmt.Errorf("pod %s failed: %s", p.info.Name, end.Detail))
 	}
 }
 
@@ -113,7 +110,7 @@ func (fl *fleet) blame(p *pod, cause error) {
 func (fl *fleet) claimAddress(address string, p *pod) {
 	if old := fl.addresses.Get(address); old != nil && old != p {
 		fl.addresses.Delete(address)
-		fl.takeForDead(old, "its address was given to another pod")
+		fl.takeForDead(old, lostPod(old.info.Name, backend.Cause{}, "its address was given to another pod"))
 	}
 	if p != nil {
 		fl.addresses.Set(address, p)
@@ -121,16 +118,17 @@ func (fl *fleet) claimAddress(address string, p *pod) {
 }
 
 // takeForDead acts as if the backend had said that a pod has failed.
-func (fl *fleet) takeForDead(p *pod, why string) {
+func (fl *fleet) takeForDead(p *pod, end *EndError) {
 	status := p.status
-	status.Phase, status.Reason = backend.Failed, why
+	status.Phase, status.Reason, status.Cause = backend.Failed, end.Detail, end.Cause
 	p.status.Phase = backend.Pending // so that this counts even if it was being deleted
 	fl.observe(p, status)
 }
 
 // vanished forgets a pod that is no longer the instance's to use or delete.
-func (fl *fleet) vanished(p *pod, why string) {
-	p.lose(why)
+func (fl *fleet) vanished(p *pod, end *EndError) {
+	p.died(end)
+	p.lose(cmp.Or(p.death, end))
 	if p.reason == "" || p.reason == ReasonHandedOver && p.life.State() < podlife.Offering {
 		p.reason = ReasonLost
 	}
@@ -162,10 +160,9 @@ func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver b
 	case result.Record.State == backend.StateOffered && err == nil:
 		fl.move(p, podlife.Offered)
 	case errors.Is(err, backend.ErrConflict), err != nil && p.life.State() == podlife.Offering:
-		fl.vanished(p, wasTaken)
+		fl.vanished(p, takenPod(p.info.Name))
 	case err != nil: // it is going, but may still be finishing requests
-		fl.blame(p, errors.New(wasDeleted))
-		fl.drain(p, ReasonLost)
+		fl.lost(p, deletedPod(p.info.Name))
 	}
 	return false
 }

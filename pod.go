@@ -26,7 +26,10 @@ type pod struct {
 	record   backend.Record // as last given to the writer
 	recorded limits         // what that says
 	writes   *writer.Pod
-	reason   Reason                  // why it is going
+	reason   Reason    // why it is going
+	death    *EndError // or nil
+	autopsy  autopsy
+	loadedAt instant
 	cancel   context.CancelCauseFunc // ends its load
 
 	placement *backend.Placement // that it was created with
@@ -79,5 +82,9 @@ func moved(was, is backend.Pod) bool {
 func (p *pod) stateful() bool { return p.function != nil && p.function.limits.mode == Stateful }
 
 func (p *pod) removal() PodRemoved {
-	return PodRemoved{Function: p.record.Function, Version: p.record.Version, Environment: p.record.Environment, Pod: p.info.Name, Reason: p.reason}
+	end, k := p.end(), key{Environment: p.record.Environment}
+	if p.function != nil {
+		k = p.function.key
+	}
+	return PodRemoved{Tenant: k.Tenant, Function: k.Name, Version: k.Version, Environment: k.Environment, Pod: end.Pod, Reason: end.Reason, Cause: end.Cause, Output: end.Output}
 }

@@ -40,6 +40,7 @@ type pool struct {
 	adoptingWarm int
 
 	specializations, coldStarts, emptyPoolWaits int64
+	deaths                                      DeathCounts
 }
 
 func newPool(s *shared, r *room) *pool {
@@ -110,8 +111,8 @@ func (p *pool) used(at instant) { p.lastUsed = max(p.lastUsed, at) }
 
 // claim replaces what a function asks for.
 func (p *pool) claim(f *function, more, roll claim.Demand) {
-	changed := p.claims.Set(&f.claim, f, more, p.now, p.round)
-	if p.claims.Set(&f.rollClaim, f, roll, p.now, p.round) || changed {
+	changed := p.claims.Set(&f.claim, f, f.Tenant, more, p.now, p.round)
+	if p.claims.Set(&f.rollClaim, f, f.Tenant, roll, p.now, p.round) || changed {
 		p.active = p.active || more.Pods+roll.Pods > 0
 		p.task.MarkDirty()
 	}
@@ -175,7 +176,13 @@ func (p *pool) slowStart() time.Duration {
 }
 
 // trialsAllowed is how many more trials may go with the cold starts.
-func (p *pool) trialsAllowed() int { return p.trust.Allowance(p.now) - p.trials.Len() }
+func (p *pool) trialsAllowed() int {
+	allowed := p.trust.Allowance(p.now) - p.trials.Len()
+	if untried := p.claims.Untried(); untried > 0 {
+		return max(allowed, untried)
+	}
+	return allowed
+}
 
 func (p *pool) snapshot() plan.Pool {
 	state := plan.Pool{
@@ -293,6 +300,7 @@ func (p *pool) beginLoad(loading *pod, l claim.Line, late bool) {
 	}
 	if l == claim.Trial {
 		p.trials.Append(&loading.place)
+		p.claims.BeginTrial(loading.function.Tenant)
 	}
 	if late {
 		p.size.LateLoad(p.now, +1)
@@ -311,10 +319,12 @@ func (p *pool) endLoad(a *attempt) {
 	if a.late {
 		p.size.LateLoad(p.now, -1)
 	}
-	if a.event.Err != nil {
-		if a.line == claim.Trial && !a.event.Canceled && a.blame <= health.DeafPod {
+	if failed := a.event.Err != nil && !a.event.Canceled && a.blame <= health.DeafPod; a.line == claim.Trial {
+		if p.claims.EndTrial(a.fn.Tenant, failed); failed {
 			p.trust.Failed(p.now)
 		}
+	}
+	if a.event.Err != nil {
 		return
 	}
 	a.pod.template.health.Passed(p.now, health.Loading)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"regexp"
 	"time"
@@ -48,19 +49,30 @@ type Manager interface {
 	// Stateful function can have none. With [Config.Peers], the highest that a live replica has set holds.
 	SetMinPods(fn Function, n int) error
 
-	// Evict drains the pods of the named versions of a function, or of all if none is named, in
-	// every environment. Held leases finish first. It also clears their floor and back-off, and
-	// keeps this instance from adopting the pods that others have for them now. With
+	// Load returns once the function has a pod that serves it, or with the error that Acquire would
+	// give. It holds no lease, and so uses up no SingleUse pod.
+	Load(context.Context, Function) error
+
+	// ReadOutput returns a reader of what one of the function's pods has printed, with nothing
+	// redacted. The context bounds the reading too. It loads nothing: it is a call with
+	// ExistingOnly. The Backend must be a [backend.OutputReader], as those of this module are.
+	ReadOutput(context.Context, Function, OutputOptions) (io.ReadCloser, error)
+
+	// Evict drains the pods of the named versions of a function that has no tenant, or of all if
+	// none is named, in every environment. Held leases finish first. It also clears their floor and
+	// back-off, and keeps this instance from adopting the pods that others have for them now. With
 	// [Config.Peers] it reaches every replica, but does not wait for that.
 	Evict(name string, versions ...string)
 
-	// EvictAndWait is Evict, and returns nil once no instance will hand out those pods again.
-	// Held leases may still be running. If the context ends first, the eviction goes on.
-	EvictAndWait(ctx context.Context, name string, versions ...string) error
+	// EvictAndWait is Evict for the selected functions, and returns nil once no instance will hand
+	// out their pods again. Held leases may still be running. If the context ends first, the
+	// eviction goes on. The Selector must have a Tenant or a Name.
+	EvictAndWait(context.Context, Selector) error
 
-	// List returns the functions that have pods, sorted by name, version and environment. With
-	// [Config.Peers] it asks the backend for the whole scope's. Without, they are this instance's.
-	List(context.Context) ([]Listing, error)
+	// List returns the selected functions that have pods, sorted by tenant, name, version and
+	// environment. With [Config.Peers] it asks the backend for all of the scope's pods. Without,
+	// they are this instance's.
+	List(context.Context, Selector) ([]Listing, error)
 
 	// Stats returns a snapshot. It takes time in proportion to the number of functions, which it
 	// reads one at a time, so that no request waits for the whole.
@@ -113,6 +125,11 @@ type Config struct {
 	// MaxWaiters bounds the callers that wait for one function, and the functions that wait for
 	// one pool. Further calls get ErrOverloaded at once. The default is 10,000.
 	MaxWaiters int
+	// Quota returns a tenant's limits. It is called from many goroutines, never under a lock or for
+	// a warm request: when the tenant needs a pod or has a caller waiting, unless it answered in the
+	// last second, and every ReapInterval while the tenant has pods. If it fails or takes 5 seconds,
+	// its last answer holds, and with none callers get ErrCannotStart. The default is no limits.
+	Quota func(ctx context.Context, tenant string) (Quota, error)
 
 	// Handover makes Close leave sound pods for a successor, and makes this instance adopt the
 	// pods that others leave. By default Close deletes its pods and nothing is adopted. To stop
@@ -126,6 +143,10 @@ type Config struct {
 	// Backend must be a [backend.Replicated], as those of this module are.
 	Peers backend.Peers
 
+	// OutputLines is how many of its last lines, up to 2 KiB, are read from a pod whose load fails or
+	// that dies, for an [EndError] and a [PodRemoved]. A Specializer that is a [Redactor] sees them
+	// first. The Backend must be a [backend.OutputReader]. The default is none.
+	OutputLines int
 	// Logger receives the Manager's log. The default is silence.
 	Logger *slog.Logger
 	// OnEvent, if set, is called with each event, in order, from one goroutine. It cannot stall
@@ -153,6 +174,9 @@ func (c *Config) complete() error {
 	} else if !replicated {
 		return invalid("Config.Peers", "is set, but Config.Backend, a %T, does not implement backend.Replicated", c.Backend)
 	}
+	if _, reads := c.Backend.(backend.OutputReader); c.OutputLines > 0 && !reads {
+		return invalid("Config.OutputLines", "is set, but Config.Backend, a %T, does not implement backend.OutputReader", c.Backend)
+	}
 	if isNil(c.KeepAlive) {
 		c.KeepAlive = nil
 	} else if err := c.KeepAlive.validate(); err != nil {
@@ -165,6 +189,7 @@ func (c *Config) complete() error {
 		setDuration("Config.MaxFunctionTimeout", &c.MaxFunctionTimeout, 5*time.Minute),
 		setDuration("Config.HeartbeatTimeout", &c.HeartbeatTimeout, 15*time.Second),
 		notNegative("Config.MaxPods", c.MaxPods),
+		notNegative("Config.OutputLines", c.OutputLines),
 		setDefault("Config.MaxWaiters", &c.MaxWaiters, 10_000),
 	)
 }

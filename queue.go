@@ -2,6 +2,7 @@ package poolmgr
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -12,15 +13,28 @@ import (
 
 // This file is a function's waiters, and the pods that it asks its pool for.
 
+// A use is what a call wants a pod for.
+type use uint8
+
+const (
+	leasing use = iota
+	lookingUp
+	peeking // only to hear that there is one, through errReady
+)
+
+// errReady is wrapped by the answer to a call that is peeking. The text of that is the pod's name.
+var errReady = errors.New("it has a pod")
+
 // A waiter is a call in a function's queue.
 type waiter struct {
-	ctx                  context.Context
-	lookup, existingOnly bool
-	since, deadline      instant
-	place                ranked.Item[*waiter]
-	answered             chan struct{} // closed when pod or err is set
-	pod                  *pod
-	err                  error
+	ctx             context.Context
+	use             use
+	existingOnly    bool
+	since, deadline instant
+	place           ranked.Item[*waiter]
+	answered        chan struct{} // closed when pod or err is set
+	pod             *pod
+	err             error
 
 	// With Config.Peers: whose call it is, and what takes the place of answered. That has the function's lock.
 	borrower string
@@ -29,8 +43,8 @@ type waiter struct {
 
 // A queue is a function's waiters, in the order in which they came.
 type queue struct {
-	waiters      ranked.Heap[*waiter]
-	existingOnly int
+	waiters               ranked.Heap[*waiter]
+	existingOnly, peeking int
 }
 
 func (q *queue) len() int       { return q.waiters.Len() }
@@ -41,16 +55,23 @@ func (q *queue) forNewPod() int { return q.len() - q.existingOnly }
 
 func (q *queue) add(w *waiter) {
 	w.place.Value = w
-	if q.waiters.Append(&w.place); w.existingOnly {
-		q.existingOnly++
+	q.waiters.Append(&w.place)
+	q.count(w, +1)
+}
+
+func (q *queue) count(w *waiter, n int) {
+	if w.existingOnly {
+		q.existingOnly += n
+	}
+	if w.use == peeking {
+		q.peeking += n
 	}
 }
 
 // answer ends a wait, with a pod or an error.
 func (q *queue) answer(w *waiter, p *pod, err error) {
-	if w.place.Remove(); w.existingOnly {
-		q.existingOnly--
-	}
+	w.place.Remove()
+	q.count(w, -1)
 	if w.pod, w.err = p, err; w.notify != nil {
 		w.notify(p, err)
 	} else {
@@ -74,8 +95,8 @@ func (f *function) enqueue(w *waiter) error {
 	if n := f.waiters.len(); n >= most {
 		return fmt.Errorf("%w: %d callers are waiting for the function (Config.MaxWaiters)", ErrOverloaded, n)
 	}
-	if n := f.pool.claims.Waiting(); n >= most && f.waiters.len() == 0 && f.serving.Counts().Open == 0 && !w.existingOnly {
-		return fmt.Errorf("%w: %d functions are waiting for the pool (Config.MaxWaiters)", ErrOverloaded, n)
+	if f.pool.claims.Full(f.Tenant, most) && f.waiters.len() == 0 && f.serving.Counts().Open == 0 && !w.existingOnly {
+		return fmt.Errorf("%w: %d functions are waiting for the pool (Config.MaxWaiters)", ErrOverloaded, f.pool.claims.Waiting())
 	}
 	w.since = f.pool.now
 	f.arrive(w.since)
@@ -111,6 +132,16 @@ func (f *function) refuseAll(err error) {
 	}
 }
 
+// trimWaiters fails the latest waiters, until so many are left.
+func (f *function) trimWaiters(most int, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for f.waiters.len() > most {
+		f.waiters.answer(f.waiters.waiters.Late(), nil, err)
+	}
+	f.task.MarkDirty()
+}
+
 // serve gives pods to waiters, in order, and returns what the function then asks of its pool: more
 // pods, and a new one in place of an outdated one. With no pod to come, waiters that set
 // ExistingOnly get noPod.
@@ -118,9 +149,16 @@ func (f *function) serve(noPod error) (more, roll claim.Demand) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	now := f.pool.now
+	for p := range f.serving.All() {
+		if f.waiters.peeking == 0 {
+			break
+		} else if p.Slot().Ready() && !p.Slot().Spent() {
+			f.waiters.fail(&remoteError{p.info.Name, []error{errReady}}, func(w *waiter) bool { return w.use == peeking })
+		}
+	}
 	for w := f.waiters.first(); w != nil && f.serving.Counts().Open > 0; w = f.waiters.first() {
 		f.lastUsed = now
-		f.waiters.answer(w, f.serving.Take(now, w.lookup), nil)
+		f.waiters.answer(w, f.serving.Take(now, w.use == lookingUp), nil)
 	}
 	pods := f.serving.Counts()
 	if f.waiters.existingOnly > 0 && pods.Pods == 0 && f.counts[podlife.Adopting] == 0 {

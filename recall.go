@@ -21,7 +21,7 @@ func (l *loans) tend() {
 		return
 	}
 	r, p := l.r, l.pod
-	s := shard.Of(p.function.name)
+	s := shard.For(p.function.key)
 	switch state := p.life.State(); {
 	case p.reason != "", state == podlife.Adopting:
 	case l.shard == loan.Own:

@@ -21,6 +21,8 @@ func (m *manager) reconcile() {
 			m.reconcilePod(p)
 		} else if f := m.functionAgenda.Next(); f != nil {
 			m.reconcileFunction(f)
+		} else if t := m.tenantAgenda.Next(); t != nil {
+			m.reconcileTenant(t)
 		} else if step, ok := m.leftovers.view.Next(m.now); ok {
 			m.leftovers.take(step)
 		} else if p := m.poolAgenda.Next(); p != nil {
@@ -33,8 +35,8 @@ func (m *manager) reconcile() {
 		m.awaited = nil
 		close(m.reached)
 	}
-	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.poolAgenda.Deadline(), m.room.deadline(),
-		m.leftovers.deadline(), m.replicas.deadline(), m.nodes.detector.Deadline())
+	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.tenantAgenda.Deadline(), m.poolAgenda.Deadline(),
+		m.room.deadline(), m.leftovers.deadline(), m.replicas.deadline(), m.nodes.detector.Deadline())
 	if at != 0 && agenda.Earliest(at, m.wakeAt) != m.wakeAt {
 		m.wakeAt = at
 		m.timer.Reset(at - m.now)
@@ -58,7 +60,7 @@ func (m *manager) reconcilePod(p *pod) {
 			m.fleet.keepRecord(p)
 		}
 	case podlife.Draining:
-		m.fleet.finishDraining(p)
+		m.fleet.finishDraining(p, m.examine(p))
 	case podlife.Deleting:
 		m.fleet.watchDeletion(p)
 	}
@@ -78,6 +80,7 @@ func (m *manager) reconcileFunction(f *function) {
 	default:
 		more, roll = f.serve(noPod)
 	}
+	more, roll = f.tenancy.limit(more, roll)
 	f.pool.claim(f, more, roll)
 	m.cache.file(f)
 }
@@ -125,12 +128,23 @@ func (m *manager) reconcileRoom() bool {
 		if p := yield(step.Offer); p != nil {
 			m.fleet.drain(p, ReasonCap)
 		}
-	} else if p, ok := step.Want.Owner.(*pool); !ok {
-		m.leftovers.decide(step.Want.Owner.(*scope.Pod))
-	} else if p.removed {
-		m.replicas.gifts.beg(p)
-	} else if t := p.nextStart(); t != nil {
-		m.fleet.start(p, t, m.presence.member.ID(), m.nodes.detector.Placement())
+		return true
+	}
+	switch owner := step.Want.Owner.(type) {
+	case *scope.Pod:
+		m.leftovers.decide(owner)
+	case *tenancy:
+		if step.Denied {
+			owner.deny()
+		} else {
+			owner.grant()
+		}
+	case *pool:
+		if owner.removed {
+			m.replicas.gifts.beg(owner)
+		} else if t := owner.nextStart(); t != nil {
+			m.fleet.start(owner, t, m.presence.member.ID(), m.nodes.detector.Placement())
+		}
 	}
 	return true
 }

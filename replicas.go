@@ -167,7 +167,7 @@ func (r *replicas) broken(l replica.Link) {
 // configured follows the setting or the removal of a pool's environment.
 func (r *replicas) configured(p *pool, limitsChanged bool) {
 	if p.removed {
-		r.callers.dismiss(ErrUnknownEnvironment, func(k key) bool { return k.environment == p.env.Name })
+		r.callers.dismiss(ErrUnknownEnvironment, func(k key) bool { return k.Environment == p.env.Name })
 		r.gifts.decline(func(order) bool { return false })
 	} else if limitsChanged {
 		r.callers.reconfigure(p)
@@ -234,7 +234,7 @@ func (r nodeHost) Message(from replica.Link, m loan.Message) {
 		r.gifts.begged(order{from.Peer, m.ID}, m.Text)
 	case loan.Gift:
 		r.gifts.accept(from.Peer, m)
-	case loan.Load:
+	case loan.Load, loan.Redact:
 		r.loads.run(order{from.Peer, m.ID}, m)
 	case loan.Loaded:
 		r.loads.loaded(order{from.Peer, m.ID}, m)

@@ -316,7 +316,7 @@ func TestADiscardOrALookupOnABorrowerCountsAtTheHome(t *testing.T) {
 		address, err := b.Lookup(w.Context(), f)
 		must(w, err)
 		pass(time.Minute)
-		must(w, a.EvictAndWait(w.Context(), f.Name))
+		must(w, a.EvictAndWait(w.Context(), poolmgr.Selector{Name: f.Name}))
 		equal(w, "touch", b.Touch(f, address), false)
 		pass(maxFunctionTimeout - time.Minute - time.Second)
 		w.wantExists(pod, true)

@@ -33,7 +33,7 @@ func (r *reporter) emit(event Event) {
 
 func (r *reporter) removed(e PodRemoved) {
 	r.emit(e)
-	r.log(slog.LevelDebug, "pod removed", "pod", e.Pod, "reason", e.Reason, "function", e.Function, "environment", e.Environment)
+	r.log(slog.LevelDebug, "pod removed", "pod", e.Pod, "reason", e.Reason, "cause", e.Cause.Kind, "tenant", e.Tenant, "function", e.Function, "environment", e.Environment)
 }
 
 func (r *reporter) log(level slog.Level, message string, args ...any) {

@@ -21,7 +21,7 @@ func TestEvictReachesEveryReplica(t *testing.T) {
 		held, kept := b.acquire(f), b.call(other)
 		b.peers.SetDelay(100 * time.Millisecond)
 		b.conn.SetLag(5 * time.Second)
-		must(w, c.EvictAndWait(w.Context(), f.Name, ""))
+		must(w, c.EvictAndWait(w.Context(), poolmgr.Selector{Name: f.Name, Versions: []string{""}}))
 		differ(w, "pods", b.call(f), held.Pod().Name)
 		equal(w, "the other version", b.atOnce(other), kept)
 		pass(time.Minute)
@@ -43,7 +43,7 @@ func TestAnEvictionOutlivesItsCallersPatienceAndTheHome(t *testing.T) {
 		a.crash()
 		ctx, cancel := context.WithTimeout(w.Context(), 5*time.Second)
 		defer cancel()
-		wantError(w, b.EvictAndWait(ctx, f.Name), context.DeadlineExceeded, home, "does not answer")
+		wantError(w, b.EvictAndWait(ctx, poolmgr.Selector{Name: f.Name}), context.DeadlineExceeded, home, "does not answer")
 		differ(w, "pods", b.call(f), pod)
 	})
 }
@@ -66,21 +66,21 @@ func TestEvictAndWaitAndListWorkWithAndWithoutPeers(t *testing.T) {
 			listing := func(f poolmgr.Function, home *instance, l *poolmgr.Lease, state backend.State) poolmgr.Listing {
 				return poolmgr.Listing{Name: f.Name, Environment: "env", Mode: f.Mode, Home: home.id(), Pods: []poolmgr.ListedPod{{Name: l.Pod().Name, Instance: home.id(), Address: l.Address(), State: state}}}
 			}
-			must(w, a.EvictAndWait(w.Context(), g.Name))
+			must(w, a.EvictAndWait(w.Context(), poolmgr.Selector{Name: g.Name}))
 			want := []poolmgr.Listing{listing(f, b, other, backend.StateServing), listing(g, a, held, backend.StateDraining)}
 			if !peers {
 				want = want[1:]
 			}
-			got, err := a.List(w.Context())
+			got, err := a.List(w.Context(), poolmgr.Selector{})
 			must(w, err)
 			equal(w, "listing", got, want)
 
-			wantError(w, a.EvictAndWait(w.Context(), ""), poolmgr.ErrInvalid, "name")
-			wantError(w, a.EvictAndWait(nil, "f"), poolmgr.ErrInvalid, "context") //nolint:staticcheck // that is the test
+			wantError(w, a.EvictAndWait(w.Context(), poolmgr.Selector{Name: ""}), poolmgr.ErrInvalid, "Name")
+			wantError(w, a.EvictAndWait(nil, poolmgr.Selector{Name: "f"}), poolmgr.ErrInvalid, "context") //nolint:staticcheck // that is the test
 			held.Release()
 			a.close()
-			wantError(w, a.EvictAndWait(w.Context(), "f"), poolmgr.ErrClosed)
-			_, err = a.List(w.Context())
+			wantError(w, a.EvictAndWait(w.Context(), poolmgr.Selector{Name: "f"}), poolmgr.ErrClosed)
+			_, err = a.List(w.Context(), poolmgr.Selector{})
 			wantError(w, err, poolmgr.ErrClosed)
 		})
 	}

@@ -23,6 +23,7 @@ type function struct {
 	task             agenda.Task[*function]
 	claim, rollClaim claim.Claim[*function] // the pool's
 	filing           filing                 // the cache's
+	tenancy          *tenancy               // its own; nil without a tenant
 	lastCaller       string                 // with Config.Peers, the replica that has its latest Spec
 
 	mu sync.Mutex // guards the rest, and each pod's usage
@@ -189,6 +190,13 @@ func (f *function) configure(fn *Function, called bool) {
 	}
 }
 
+// current returns the Function of the latest call.
+func (f *function) current() Function {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return asFunction(f.key, f.asked, f.spec)
+}
+
 // setCalled says whether the function's Spec can be had, which at a home depends on its sponsors.
 func (f *function) setCalled(called bool) {
 	f.mu.Lock()
@@ -207,7 +215,7 @@ func (f *function) review(floor int) {
 // applyLimits needs the lock, held since asked changed: the warm path takes asked to be in force.
 func (f *function) applyLimits() {
 	if f.limits = f.asked.within(f.pool.env); f.limits.concurrency != 0 {
-		f.waiters.fail(errLookupLimit, func(w *waiter) bool { return w.lookup })
+		f.waiters.fail(errLookupLimit, func(w *waiter) bool { return w.use == lookingUp })
 	}
 	f.serving.SetLimit(f.limits.concurrency, f.limits.mode == SingleUse)
 	for p := range f.serving.All() {

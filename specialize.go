@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -14,7 +13,6 @@ import (
 	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/health"
-	"github.com/poolmgr/poolmgr/internal/keepalive"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
 
@@ -39,16 +37,17 @@ type attempt struct {
 	// impatience is how long a runtime that is not listening is waited for while there is another pod.
 	impatience time.Duration
 	event      Specialization
+	output     string       // the pod's last lines, if it has failed
 	blame      health.Blame // if event has an error
 }
 
 // specialize starts loading a function into a warm pod.
 func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, loader: f.pool.env.Specializer, began: m.now}
-	a.event = Specialization{Function: f.name, Version: f.version, Environment: f.environment, Pod: p.info.Name}
+	a.event = Specialization{Tenant: f.Tenant, Function: f.Name, Version: f.Version, Environment: f.Environment, Pod: p.info.Name}
 	if l == claim.Roll {
 		if a.replaces = f.outdated.Late(); !f.called { // it was adopted, so its Spec is unknown
-			m.fleet.drain(a.replaces, ReasonOutdated)
+			m.fleet.drain(a.replaces, f.replaced(a.replaces))
 			return
 		}
 	}
@@ -63,15 +62,9 @@ func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 	m.wg.Go(func() {
 		defer cancel(nil)
 		defer context.AfterFunc(m.ctx, func() { cancel(ErrClosed) })()
-		// The address goes out only when both have succeeded, so a pod that is recorded as warm
-		// has never served a request.
-		both, either := errgroup.WithContext(ctx)
-		both.Go(func() error { return a.timed(either, &a.event.Load, a.load) })
-		both.Go(func() error { return a.timed(either, &a.event.Mark, a.markClaimed) })
-		err := both.Wait()
-		// Another home keeps only a pod that is recorded as serving, so none may have state before that.
-		if a.mark.State = backend.StateServing; err == nil && m.replicas != nil && a.fn.Mode == Stateful {
-			err = a.timed(ctx, &a.event.Mark, a.markClaimed)
+		err := a.run(ctx)
+		if err != nil && m.cfg.OutputLines > 0 && a.worthExamining(err) {
+			a.output = m.lastLines(a.event.Pod, a.loader, a.fn)
 		}
 		m.lock()
 		defer m.unlock()
@@ -79,12 +72,41 @@ func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 	})
 }
 
+// run marks the pod and loads the function. The address goes out only when both have succeeded, so
+// a pod that is recorded as warm has never served a request.
+func (a *attempt) run(ctx context.Context) error {
+	var labels *backend.Labels
+	if _, ok := a.m.cfg.Backend.(backend.Labeler); ok && a.fn.Tenant+string(a.fn.Labels) != "" {
+		own, _ := a.fn.Labels.parse() // they have been checked
+		labels = &backend.Labels{Tenant: a.fn.Tenant, Own: own}
+	}
+	both, either := errgroup.WithContext(ctx)
+	if a.fn.Labels != "" {
+		both.SetLimit(1) // a network policy must know the pod before its code runs
+	}
+	both.Go(func() error { return a.markClaimed(either, labels) })
+	both.Go(func() error { return a.load(either) })
+	err := both.Wait()
+	// Another home keeps only a pod that is recorded as serving, so none may have state before that.
+	if a.mark.State = backend.StateServing; err == nil && a.m.replicas != nil && a.fn.Mode == Stateful {
+		err = a.markClaimed(ctx, nil)
+	}
+	return err
+}
+
+// worthExamining reports whether the pod's own words could explain an error.
+func (a *attempt) worthExamining(err error) bool {
+	a.m.lock()
+	defer a.m.mu.Unlock()
+	return (a.pod.reason == "" || a.pod.dead()) && !errors.Is(err, errPodGone) && !errors.Is(err, errUnmarked)
+}
+
 // prepare reads what the attempt needs of the function and its first waiter, and returns a
 // context with that waiter's values.
 func (a *attempt) prepare(f *function) context.Context {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	a.fn = f.asFunction(f.asked, f.spec)
+	a.fn = asFunction(f.key, f.asked, f.spec)
 	a.impatience = 2 * time.Second << (2 * f.health.BadPods())
 	values := context.Background()
 	if first := f.waiters.first(); first != nil {
@@ -103,15 +125,16 @@ func (a *attempt) prepare(f *function) context.Context {
 	return values
 }
 
-func (a *attempt) timed(ctx context.Context, took *time.Duration, work func(context.Context) error) error {
+// timed returns a function that adds the time since now to took.
+func (a *attempt) timed(took *time.Duration) func() {
 	began := a.m.clock()
-	defer func() { *took += a.m.clock() - began }()
-	return work(ctx)
+	return func() { *took += a.m.clock() - began }
 }
 
 // markClaimed records the claim in the backend.
-func (a *attempt) markClaimed(ctx context.Context) error {
-	switch status, err := a.m.fleet.writer.Mark(ctx, a.pod.writes, a.mark); {
+func (a *attempt) markClaimed(ctx context.Context, labels *backend.Labels) error {
+	defer a.timed(&a.event.Mark)()
+	switch status, err := a.m.fleet.writer.Mark(ctx, a.pod.writes, a.mark, labels); {
 	case err == nil && status.Phase < backend.Failed:
 		return nil
 	case err == nil:
@@ -125,6 +148,10 @@ func (a *attempt) markClaimed(ctx context.Context) error {
 
 // load calls the Specializer, and again for as long as it surely has not started.
 func (a *attempt) load(ctx context.Context) error {
+	if a.fn.Labels != "" && ctx.Err() != nil { // the mark has failed
+		return context.Cause(ctx)
+	}
+	defer a.timed(&a.event.Load)()
 	timeout := a.env.SpecializeTimeout
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, tookTooLong(timeout))
 	defer cancel()
@@ -156,36 +183,9 @@ func (a *attempt) hasAlternative() bool {
 		current.warm.Len() > 0 && (!a.event.ColdStart || a.pod.function.waiters.len() > 0)
 }
 
-// callSpecializer shields the Manager from a Specializer that panics, returns an error that
-// would, or ignores its context.
 func callSpecializer(ctx context.Context, s Specializer, pod backend.Pod, fn Function) error {
-	result := make(chan error, 1)
-	go func() {
-		err := errors.New("the Specializer ended its goroutine")
-		defer func() {
-			if value := recover(); value != nil {
-				err = fmt.Errorf("the Specializer or its error panicked: %v\n%s", value, debug.Stack())
-			}
-			result <- err
-		}()
-		if err = s.Specialize(ctx, pod, fn); err != nil && isNil(err) {
-			err = fmt.Errorf("the Specializer returned a nil %T as its error; return a plain nil for success", err)
-		} else if err != nil {
-			_, _ = err.Error(), errors.Is(err, errUnwanted) // runs every method that the Manager will
-		}
-	}()
-	select {
-	case err := <-result:
-		if err == nil || ctx.Err() == nil {
-			return err
-		}
-	case <-ctx.Done():
-		select {
-		case <-result:
-		case <-time.After(100 * time.Millisecond): // it is left to itself, and its pod is deleted
-		}
-	}
-	return context.Cause(ctx)
+	_, err := shield(ctx, "the Specializer", func() (any, error) { return nil, s.Specialize(ctx, pod, fn) })
+	return err
 }
 
 // finish puts the pod to use or has it go, and tells the function and the pool what that means.
@@ -197,15 +197,15 @@ func (a *attempt) finish(err error) {
 	pool.endLoad(a)
 	switch err := a.event.Err; {
 	case err == nil:
-		m.report.log(slog.LevelDebug, "specialized", "function", f.name, "version", f.version, "environment", f.environment, "pod", p.info.Name, "took", a.event.Total)
+		m.report.log(slog.LevelDebug, "specialized", "tenant", f.Tenant, "function", f.Name, "version", f.Version, "environment", f.Environment, "pod", p.info.Name, "took", a.event.Total)
 		m.fleet.endLoad(p, "")
 		if f.loaded(p, a) {
-			m.fleet.drain(a.replaces, ReasonOutdated)
+			m.fleet.drain(a.replaces, f.replaced(a.replaces))
 		}
 		return
 	case !a.event.Canceled:
-		m.report.warn("specialization failed", f.environment, "function", f.name, "version", f.version, "pod", p.info.Name, "error", err)
-		told := f.loadFailed(p, a.blame, err)
+		m.report.warn("specialization failed", f.Environment, "tenant", f.Tenant, "function", f.Name, "version", f.Version, "pod", p.info.Name, "error", err)
+		told := f.loadFailed(a)
 		switch {
 		case a.blame == health.GonePod:
 			pool.templates.failed(p, health.Staying, fmt.Errorf("pod %s: %w", p.info.Name, err))
@@ -251,62 +251,6 @@ func (a *attempt) diagnose(err error) Reason {
 		return ReasonLoadFailed
 	}
 	return p.reason
-}
-
-// loaded notes a pod that has begun to serve, and reports whether the one that its attempt replaces
-// must now drain. The attempt is nil if another instance loaded it.
-func (f *function) loaded(p *pod, a *attempt) (replaced bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.warmedUp, p.use.batch = true, f.health.Loaded(f.pool.now)
-	if f.history == nil && f.pool.cfg.KeepAlive != nil {
-		f.history = new(keepalive.History)
-	}
-	if a == nil {
-		return false
-	}
-	if f.outlook.Loaded(f.pool.now, a.event.Total-a.event.Wait); a.event.ColdStart {
-		f.coldStarts++
-	}
-	if old := a.replaces; old != nil && old.Slot().InService() && !old.Slot().Spent() {
-		f.serving.Replace(old, p)
-		return true
-	}
-	return false
-}
-
-// loadFailed backs the function off, and reports whether its callers are to be told.
-func (f *function) loadFailed(p *pod, blame health.Blame, err error) (told bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	kind := ErrCannotStart
-	if blame <= health.BadPod {
-		kind = ErrLoadFailed
-	}
-	f.health.LoadFailed(f.pool.now, blame, fmt.Errorf("%w: pod %s: %w", kind, p.info.Name, err), f.pool.random)
-	f.task.MarkDirty()
-	return f.health.Allowance(f.pool.now, false).Refusal != nil
-}
-
-// lost counts a serving pod's loss against the function. A single-use pod that has had its lease
-// owes nothing more. The cause is nil for a Discard, which callers are not failed for.
-func (f *function) lost(p *pod, cause error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	now, loadedAt := f.pool.now, p.life.Since()
-	if cause != nil {
-		cause = fmt.Errorf("%w: pod %s was lost %v after it loaded: %w", ErrLoadFailed, p.info.Name, (now - loadedAt).Round(time.Millisecond), cause)
-	}
-	if !p.Slot().Spent() && p.adoptedFrom == "" {
-		f.health.Lost(now, loadedAt, p.use.batch, cause, f.pool.random)
-	}
-}
-
-// replaceHung reports whether a pod that does not answer may be replaced now.
-func (f *function) replaceHung() bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.limits.mode == Shared && f.health.ReplaceHung(f.pool.now, f.pool.random)
 }
 
 // sleep reports whether the whole duration passed before the context ended.

@@ -2,8 +2,11 @@ package poolmgr
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
 
@@ -20,9 +23,11 @@ type Stats struct {
 	SilentNodes []string
 	// Environments are sorted by name.
 	Environments []EnvironmentStats
-	// Functions are those with a pod, a loan, a waiter, a floor or a remembered failure, sorted by name,
-	// version and environment.
+	// Functions are those with a pod, a loan, a waiter, a floor or a remembered failure, sorted by tenant,
+	// name, version and environment.
 	Functions []FunctionStats
+	// Tenants are those with a pod or a waiter, sorted by name. With [Config.Peers], a tenant is in its home's.
+	Tenants []TenantStats
 
 	// The rest is zero without [Config.Peers].
 
@@ -35,6 +40,34 @@ type Stats struct {
 	FailedOpen int
 	// Peers are the other live instances that have Config.Peers, sorted by id.
 	Peers []PeerStats
+}
+
+// TenantStats describes one tenant.
+type TenantStats struct {
+	// Name is the tenant's.
+	Name string
+	// Quota is what Config.Quota last said.
+	Quota Quota
+	// Pods and Waiters are what counts against that. The pods include those that are about to be claimed.
+	Pods, Waiters int
+}
+
+// DeathCounts counts pods by what they died of: see [backend.CauseKind].
+type DeathCounts struct{ OutOfMemory, Exited, Evicted, NodeLost, EndOfLife int64 }
+
+func (c *DeathCounts) add(cause backend.Cause) {
+	switch cause.Kind {
+	case backend.OutOfMemory:
+		c.OutOfMemory++
+	case backend.Exited:
+		c.Exited++
+	case backend.Evicted:
+		c.Evicted++
+	case backend.NodeLost:
+		c.NodeLost++
+	case backend.EndOfLife:
+		c.EndOfLife++
+	}
 }
 
 // PeerStats describes another replica, as this one sees it.
@@ -66,6 +99,8 @@ type EnvironmentStats struct {
 	Specializations, ColdStarts, EmptyPoolWaits int64
 	// LastError is why pods of the current template are not starting, or empty if they are.
 	LastError string
+	// Deaths counts its pods that have died.
+	Deaths DeathCounts
 }
 
 // FunctionStats describes one function version. Its counter restarts when it has no pod left.
@@ -90,6 +125,10 @@ type FunctionStats struct {
 	ColdStarts int64
 	// LastError is why its latest specialization failed, or why its pods keep being lost, or empty.
 	LastError string
+	// LastCause is what the pod in LastError died of, if it died.
+	LastCause backend.Cause
+	// Tenant is the function's.
+	Tenant string
 }
 
 // PodCounts counts pods by the step of their life that they are in.
@@ -125,6 +164,11 @@ func (m *manager) Stats() Stats {
 	for _, p := range m.pools {
 		stats.Environments = append(stats.Environments, p.stats())
 	}
+	for t := range m.cache.tenants.Values() {
+		if t.cap.Used()+t.waiters > 0 {
+			stats.Tenants = append(stats.Tenants, TenantStats{t.name, t.quota, t.cap.Used(), t.waiters})
+		}
+	}
 	if m.replicas != nil {
 		m.replicas.addStats(&stats)
 	}
@@ -150,10 +194,13 @@ func (m *manager) Stats() Stats {
 			stats.Functions = append(stats.Functions, fn)
 		}
 	}
-	slices.SortFunc(stats.Functions, func(a, b FunctionStats) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
-	})
+	slices.SortFunc(stats.Functions, func(a, b FunctionStats) int { return identity.Compare(a.key(), b.key()) })
+	slices.SortFunc(stats.Tenants, func(a, b TenantStats) int { return cmp.Compare(a.Name, b.Name) })
 	return stats
+}
+
+func (s *FunctionStats) key() key {
+	return key{Tenant: s.Tenant, Name: s.Name, Version: s.Version, Environment: s.Environment}
 }
 
 func (s *FunctionStats) notable() bool {
@@ -168,7 +215,7 @@ func (r *replicas) addStats(s *Stats) {
 func (p *pool) stats() EnvironmentStats {
 	stats := EnvironmentStats{
 		Name: p.env.Name, Pods: podCounts(&p.counts), TargetWarm: p.target(), LastError: errorText(p.templates.current.cause(p.now)),
-		Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyPoolWaits,
+		Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyPoolWaits, Deaths: p.deaths,
 	}
 	if !p.removed {
 		stats.Outdated = p.counts.Total() - p.fingerprints[p.fingerprint()]
@@ -179,9 +226,10 @@ func (p *pool) stats() EnvironmentStats {
 func (f *function) stats(now instant) FunctionStats {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	end, _ := errors.AsType[*EndError](f.health.Err(now))
 	return FunctionStats{
-		Name: f.name, Version: f.version, Environment: f.environment, Mode: f.limits.mode,
+		Tenant: f.Tenant, Name: f.Name, Version: f.Version, Environment: f.Environment, Mode: f.limits.mode,
 		Pods: podCounts(&f.counts), Adopted: f.adopted, MinPods: f.floor, Leases: f.serving.Counts().Leases, Waiters: f.waiters.len(),
-		ColdStarts: f.coldStarts, LastError: errorText(f.health.Err(now)),
+		ColdStarts: f.coldStarts, LastError: errorText(f.health.Err(now)), LastCause: cmp.Or(end, &EndError{}).Cause,
 	}
 }

@@ -3,6 +3,7 @@ package poolmgr
 import (
 	"time"
 
+	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/quota"
 )
 
@@ -22,8 +23,9 @@ func (f *function) tend(p *pod) (reason Reason) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	u, slot, now := &p.use, p.Slot(), f.pool.now
+	aging, expired := f.age(p)
 	// A pod whose node has stopped reporting is rolled too, since nothing would tell of its end.
-	if outdated := (p.fingerprint() != f.pool.fingerprint() || p.status.Stale) && !f.pool.removed && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
+	if outdated := (p.fingerprint() != f.pool.fingerprint() || p.status.Stale || aging) && !f.pool.removed && f.limits.mode != Stateful && !slot.Spent(); outdated != u.place.Queued() {
 		if u.place.Remove(); outdated {
 			f.outdated.Append(&u.place)
 		}
@@ -31,8 +33,10 @@ func (f *function) tend(p *pod) (reason Reason) {
 		f.task.MarkDirty()
 	}
 	switch busy := slot.Leases() > 0; {
+	case expired:
+		reason = ReasonExpired
 	case u.swapping && !busy && now >= p.busyUntil():
-		reason = ReasonOutdated
+		reason = f.whyReplaced(p)
 		f.outlook.Expect(now)
 		f.pool.templates.current.health.Swapped()
 	case idle(p):
@@ -51,6 +55,38 @@ func (f *function) tend(p *pod) (reason Reason) {
 		f.offer(p)
 	}
 	return reason
+}
+
+// age reports whether a pod is so near its function's MaxLife that it should be replaced, and
+// whether it has reached that. It needs the lock.
+func (f *function) age(p *pod) (aging, expired bool) {
+	life, now := min(f.limits.maxLife, format.Longest), f.pool.now
+	if life == 0 {
+		return false, false
+	}
+	end := p.loadedAt + life
+	warning := end - min(life/2, leastSwapWait+2*(f.pool.size.StartTime()+f.outlook.LoadTime()))
+	if now < warning {
+		p.task.MarkDirtyAt(warning)
+	} else if now < end {
+		p.task.MarkDirtyAt(end)
+	}
+	return now >= warning, now >= end
+}
+
+// whyReplaced returns the reason for which a roll takes a pod. It needs the lock.
+func (f *function) whyReplaced(p *pod) Reason {
+	if aging, _ := f.age(p); aging {
+		return ReasonExpired
+	}
+	return ReasonOutdated
+}
+
+// replaced is whyReplaced, with the lock taken.
+func (f *function) replaced(p *pod) Reason {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.whyReplaced(p)
 }
 
 // surplus returns a pod that the function is better off without, or nil.

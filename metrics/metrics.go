@@ -40,7 +40,10 @@ func (c *Collector) OnEvent(event poolmgr.Event) {
 	case poolmgr.Specialization:
 		c.tally(e.Environment).specialized(e)
 	case poolmgr.PodRemoved:
-		c.tally(e.Environment).removed[e.Reason]++
+		t := c.tally(e.Environment)
+		if t.removed[e.Reason]++; e.Cause.Kind != "" {
+			t.died[string(e.Cause.Kind)]++
+		}
 	case poolmgr.PodAdopted:
 		c.tally(e.Environment).adopted++
 	}
@@ -54,7 +57,7 @@ func (c *Collector) tally(environment string) *tally {
 		c.tallies = map[string]*tally{}
 	}
 	if c.tallies[environment] == nil {
-		c.tallies[environment] = &tally{removed: map[poolmgr.Reason]int64{}}
+		c.tallies[environment] = &tally{removed: map[poolmgr.Reason]int64{}, died: map[string]int64{}}
 	}
 	return c.tallies[environment]
 }

@@ -29,6 +29,7 @@ var (
 	emptyPoolWaits  = perEnvironment("empty_pool_waits_total", "Cold starts that found no warm pod.")
 	adoptedPods     = perEnvironment("pods_adopted_total", "Pods taken over from other instances.")
 	removedPods     = perEnvironment("pods_removed_total", "Pods removed, by reason.", "reason")
+	deadPods        = perEnvironment("pod_deaths_total", "Those of the pods removed that died, by cause.", "cause")
 	coldStarts      = perEnvironment("cold_start_seconds", "Time of the successful specializations that a caller waited for.")
 	coldStartPhases = perEnvironment("cold_start_phase_seconds", "Time of cold starts by phase: wait, then load and mark side by side.", "phase")
 )
@@ -82,6 +83,9 @@ func report(stats poolmgr.Stats, tallyOf func(environment string) *tally) []prom
 		counter(adoptedPods, t.adopted, env.Name)
 		for reason, n := range t.removed {
 			counter(removedPods, n, env.Name, string(reason))
+		}
+		for cause, n := range t.died {
+			counter(deadPods, n, env.Name, cause)
 		}
 		times(coldStarts, &t.total, env.Name)
 		times(coldStartPhases, &t.wait, env.Name, "wait")

@@ -11,6 +11,7 @@ type tally struct {
 	total, wait, load, mark histogram // of cold starts
 	failed, adopted         int64
 	removed                 map[poolmgr.Reason]int64
+	died                    map[string]int64 // by kind of cause
 }
 
 func (t *tally) specialized(e poolmgr.Specialization) {

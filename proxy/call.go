@@ -17,6 +17,8 @@ const (
 	defaultTimeout = time.Minute
 	// maxPods bounds the pods that one request can spend on a function that never listens.
 	maxPods = 3
+	// causePatience allows for a kubelet, which looks at its containers once a second.
+	causePatience = 3 * time.Second
 )
 
 var (
@@ -147,18 +149,34 @@ func await(ctx context.Context, lease *poolmgr.Lease, silent func()) {
 // pod may do. It does not wrap the failure, since the timeout of a dial is not the request's.
 func (c *call) unsent(lease *poolmgr.Lease, err error) error {
 	refused := errors.Is(err, syscall.ECONNREFUSED)
+	if refused {
+		c.awaitCause(lease, 3*causePatience) // a Discard would get in first
+	}
 	switch {
 	case lease.Err() != nil:
 		return fmt.Errorf("%w: %w", errBadPod, lease.Err())
 	case ourFault(err), !refused && c.target.Function.Mode == poolmgr.Stateful:
 		// A busy pod or a brief network fault looks the same, and state is not given up on a guess.
 		return errors.New(err.Error())
+	case refused && c.ctx.Err() != nil:
+		return c.interruption()
 	case refused:
 		lease.Discard()
 	default:
 		lease.Report(poolmgr.Unreachable)
 	}
 	return fmt.Errorf("%w: %v", errBadPod, err)
+}
+
+// awaitCause gives the backend time to say what a session's pod has died of, if it has.
+func (c *call) awaitCause(lease *poolmgr.Lease, patience time.Duration) {
+	if c.target.Function.Mode == poolmgr.Stateful {
+		select {
+		case <-lease.Done():
+		case <-time.After(patience):
+		case <-c.ctx.Done():
+		}
+	}
 }
 
 // interruption says why the call's context ended. It wraps the context's error or errTimeout.

@@ -34,7 +34,7 @@ func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
 //	400  the request's body could not be read
 //	404  ErrNotFound; poolmgr.ErrUnknownEnvironment, ErrNoPod, ErrInvalid
 //	413  an *http.MaxBytesError from the request's body
-//	429  poolmgr.ErrOverloaded
+//	429  poolmgr.ErrOverloaded, ErrQuota
 //	500  any other error from Route; a Handler with no Manager or Route
 //	503  poolmgr.ErrCannotStart, ErrClosed, ErrPodElsewhere
 //	504  context.DeadlineExceeded, which a request that timed out wraps
@@ -60,6 +60,7 @@ func classify(err error) (status int, kind string) {
 		{poolmgr.ErrClosed, http.StatusServiceUnavailable},
 		{poolmgr.ErrPodElsewhere, http.StatusServiceUnavailable},
 		{poolmgr.ErrOverloaded, http.StatusTooManyRequests},
+		{poolmgr.ErrQuota, http.StatusTooManyRequests},
 		{ErrNotFound, http.StatusNotFound},
 		{poolmgr.ErrUnknownEnvironment, http.StatusNotFound},
 		{poolmgr.ErrNoPod, http.StatusNotFound},

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -67,7 +68,10 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	case unsent && !x.conn.broke.Load():
 		x.end(fmt.Errorf("%w: %w", errHost, err))
 	default:
-		x.end(fmt.Errorf("reading the response: %w", err))
+		if res == nil && !unsent {
+			x.call.awaitCause(x.lease, causePatience)
+		}
+		x.end(cmp.Or(x.lease.Err(), fmt.Errorf("reading the response: %w", err)))
 	}
 	if err = x.result(); unsent && x.call.ctx.Err() == nil && !errors.Is(err, errHost) {
 		return nil, fmt.Errorf("%w: %w", errNotSent, err)

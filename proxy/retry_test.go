@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/poolmgr/poolmgr"
@@ -230,12 +231,14 @@ func TestOnlyThePodsOwnDialErrorsBlameIt(t *testing.T) {
 }
 
 func TestAStatefulPodIsBlamedOnlyWhenItRefuses(t *testing.T) {
-	c := &call{target: Target{Function: poolmgr.Function{Mode: poolmgr.Stateful}}}
-	for cause, blamed := range map[error]bool{syscall.ECONNREFUSED: true, syscall.ECONNRESET: false, context.DeadlineExceeded: false} {
-		if err := c.unsent(nil, cause); errors.Is(err, errBadPod) != blamed || Status(err) != 502 {
-			t.Errorf("%v: got %v and status %d; want blamed=%v and 502", cause, err, Status(err), blamed)
+	synctest.Test(t, func(t *testing.T) {
+		c := &call{ctx: t.Context(), target: Target{Function: poolmgr.Function{Mode: poolmgr.Stateful}}}
+		for cause, blamed := range map[error]bool{syscall.ECONNREFUSED: true, syscall.ECONNRESET: false, context.DeadlineExceeded: false} {
+			if err := c.unsent(nil, cause); errors.Is(err, errBadPod) != blamed || Status(err) != 502 {
+				t.Errorf("%v: got %v and status %d; want blamed=%v and 502", cause, err, Status(err), blamed)
+			}
 		}
-	}
+	})
 }
 
 func TestAStatefulPodThatHangsUpAtOnceKeepsItsState(t *testing.T) {

@@ -94,3 +94,24 @@ func TestAContinueThatTheClientDidNotAskForIsNotPassedOn(t *testing.T) {
 		t.Errorf("the client got %v and then %d", interim, res.StatusCode)
 	}
 }
+
+func TestARequestHearsWhatItsSessionDiedOf(t *testing.T) {
+	oom, hungUp := backend.Cause{Kind: backend.OutOfMemory}, make(chan struct{})
+	r := newRig(t, Target{Function: poolmgr.Function{Name: "s", Environment: "env", Mode: poolmgr.Stateful}}, func(w http.ResponseWriter, _ *http.Request) {
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		conn.Close()
+		close(hungUp)
+	})
+	go func() {
+		<-hungUp
+		time.Sleep(100 * time.Millisecond) // as a kubelet takes a while to notice
+		r.backend.Kill(r.backend.Pods()[0].Name, oom)
+	}()
+	_, err := (&http.Client{Transport: &Transport{Manager: r.manager, Route: r.handler.Route}}).Get("http://session/")
+	if end, ok := errors.AsType[*poolmgr.EndError](err); !ok || end.Cause != oom {
+		t.Errorf("the request ended with %v", err)
+	}
+	if got := Status(poolmgr.ErrQuota); got != http.StatusTooManyRequests {
+		t.Errorf("a quota's status is %d", got)
+	}
+}

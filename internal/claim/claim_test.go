@@ -28,7 +28,7 @@ func TestLinesMatchOneListInOrderOfArrival(t *testing.T) {
 				toBack(f)
 				since = now
 			}
-			if changed := l.Set(&claims[f], f, d, now, 0); changed != (d != old && d.Pods+old.Pods > 0) || claims[f].Since != since {
+			if changed := l.Set(&claims[f], f, "", d, now, 0); changed != (d != old && d.Pods+old.Pods > 0) || claims[f].Since != since {
 				t.Fatalf("from %+v to %+v: changed is %v, since %v", old, d, changed, claims[f].Since)
 			}
 			demands[f] = d

@@ -7,6 +7,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/internal/quota"
 	"github.com/poolmgr/poolmgr/internal/ranked"
+	"github.com/poolmgr/poolmgr/internal/shrink"
 )
 
 // A Line is one of a pool's queues of functions. It says why they want a warm pod.
@@ -39,53 +40,150 @@ type Claim[F any] struct {
 	place ranked.Item[*Claim[F]]
 }
 
-// Lines is the functions that wait for one pool. Within a line they take turns. The zero value is empty.
+// Lines is the functions that wait for one pool. Tenants whose callers wait take turns, whatever
+// lines those are in. Within a tenant the lines have an order, and within a line functions take
+// turns. Functions with no tenant count as one tenant. The zero value is empty.
 type Lines[F any] struct {
-	lines [lines]ranked.Heap[*Claim[F]]
-	pods  [lines]int
-	turns int64
+	tenants      shrink.Map[string, *tenant[F]] // those with a claim or a trial
+	lines        [lines]ranked.Heap[*tenant[F]] // by each one's turn
+	pods, claims [lines]int
+	turns        int64
+
+	untried int     // the tenants that wait for a trial, and have none open
+	debtor  *string // the one whose trial failed last, which does not count among those
 }
 
-// Set changes a claim, and reports whether it was different. It keeps its place while it stays in one line.
-func (l *Lines[F]) Set(c *Claim[F], owner F, d Demand, now time.Duration, round uint64) bool {
+type tenant[F any] struct {
+	name    string
+	lines   [lines]ranked.Heap[*Claim[F]]
+	places  [lines]ranked.Item[*tenant[F]]
+	turn    int64
+	trials  int
+	untried bool
+}
+
+func (t *tenant[F]) waiting() int {
+	return t.lines[Cold].Len() + t.lines[Trial].Len() + t.lines[Spread].Len()
+}
+
+func (l *Lines[F]) nextTurn() int64 {
+	l.turns++
+	return l.turns
+}
+
+func (l *Lines[F]) tenant(name string) *tenant[F] {
+	t := l.tenants.Get(name)
+	if t == nil {
+		t = &tenant[F]{name: name, turn: l.nextTurn()}
+		l.tenants.Set(name, t)
+	}
+	return t
+}
+
+// file puts a tenant, which may be nil, in the lines that it has a claim in, and forgets one that has nothing.
+func (l *Lines[F]) file(t *tenant[F]) {
+	if t == nil {
+		return
+	}
+	held := t.trials
+	for line := range lines {
+		if t.places[line].Value = t; t.lines[line].Len() == 0 {
+			t.places[line].Remove()
+		} else {
+			l.lines[line].Set(&t.places[line], t.turn)
+			held++
+		}
+	}
+	if t.untried {
+		l.untried--
+	}
+	if t.untried = t.trials == 0 && t.lines[Trial].Len() > 0 && (l.debtor == nil || *l.debtor != t.name); t.untried {
+		l.untried++
+	}
+	if held == 0 {
+		l.tenants.Delete(t.name)
+	}
+}
+
+// Set changes a claim of a tenant's function, and reports whether it was different. It keeps its
+// place while it stays in one line.
+func (l *Lines[F]) Set(c *Claim[F], owner F, tenant string, d Demand, now time.Duration, round uint64) bool {
 	if d.Pods == 0 {
 		d.Line = c.Line
+	}
+	if c.Demand == d {
+		return false
+	}
+	t := l.tenant(tenant)
+	if d.Pods == 0 {
 		c.place.Remove()
 	} else if c.Pods == 0 || d.Line != c.Line {
 		c.Since, c.Round, c.owner, c.place.Value = now, round, owner, c
-		l.toBack(c, d.Line)
+		t.lines[d.Line].Set(&c.place, l.nextTurn())
 	}
-	l.pods[c.Line] -= c.Pods
-	l.pods[d.Line] += d.Pods
-	changed := c.Demand != d
+	l.pods[c.Line], l.claims[c.Line] = l.pods[c.Line]-c.Pods, l.claims[c.Line]-min(c.Pods, 1)
+	l.pods[d.Line], l.claims[d.Line] = l.pods[d.Line]+d.Pods, l.claims[d.Line]+min(d.Pods, 1)
 	c.Demand = d
-	return changed
+	l.file(t)
+	return true
 }
 
-func (l *Lines[F]) toBack(c *Claim[F], line Line) {
-	l.turns++
-	l.lines[line].Set(&c.place, l.turns)
+// BeginTrial notes that one of a tenant's claims in Trial has got its pod.
+func (l *Lines[F]) BeginTrial(tenant string) {
+	t := l.tenant(tenant)
+	t.trials++
+	l.file(t)
 }
+
+// EndTrial notes the end of that load.
+func (l *Lines[F]) EndTrial(tenant string, failed bool) {
+	if before := l.debtor; failed {
+		if l.debtor = &tenant; before != nil {
+			l.file(l.tenants.Get(*before))
+		}
+	}
+	t := l.tenant(tenant)
+	t.trials--
+	l.file(t)
+}
+
+// Untried returns how many trials must be allowed, so that no tenant pays for another's that fail or hang.
+func (l *Lines[F]) Untried() int { return l.untried }
 
 // Next returns the line whose turn it is, and false if nobody waits for a warm pod. As many trials
 // as are allowed go with the cold starts, and the rest after the functions that are known to work.
 func (l *Lines[F]) Next(trials int) (Line, bool) {
-	cold, anyCold := l.lines[Cold].FirstRank()
-	if trial, ok := l.lines[Trial].FirstRank(); ok && trials > 0 && (!anyCold || trial < cold) {
-		return Trial, true
-	}
-	for _, line := range [...]Line{Cold, Spread, Trial, Ahead, Roll} {
-		if l.pods[line] > 0 {
-			return line, true
+	var first *tenant[F]
+	for line := range Ahead {
+		if t := l.lines[line].First(); t != nil && (first == nil || t.turn < first.turn) {
+			first = t
 		}
 	}
-	return 0, false
+	if first == nil {
+		if l.pods[Ahead] > 0 {
+			return Ahead, true
+		}
+		return Roll, l.pods[Roll] > 0
+	}
+	cold, anyCold := first.lines[Cold].FirstRank()
+	switch trial, anyTrial := first.lines[Trial].FirstRank(); {
+	case anyTrial && trials > 0 && (!anyCold || trial < cold):
+		return Trial, true
+	case anyCold:
+		return Cold, true
+	case first.lines[Spread].Len() > 0:
+		return Spread, true
+	}
+	return Trial, true
 }
 
-// TakeTurn returns the first function of a line that has one, and sends it to the back.
+// TakeTurn returns the first function of a line that has one, and sends it and its tenant to the back.
 func (l *Lines[F]) TakeTurn(line Line) F {
-	c := l.lines[line].First()
-	l.toBack(c, line)
+	t := l.lines[line].First()
+	c := t.lines[line].First()
+	t.turn = l.nextTurn()
+	t.lines[line].Set(&c.place, t.turn)
+	l.file(t)
 	return c.owner
 }
 
@@ -110,19 +208,26 @@ func (l *Lines[F]) Pods(lines ...Line) (n int) {
 }
 
 // Waiting counts the functions that have callers waiting for the pool.
-func (l *Lines[F]) Waiting() int {
-	return l.lines[Cold].Len() + l.lines[Trial].Len() + l.lines[Spread].Len()
+func (l *Lines[F]) Waiting() int { return l.claims[Cold] + l.claims[Trial] + l.claims[Spread] }
+
+// Full reports whether one more of a tenant's functions would be too many to wait. A tenant that
+// has none waiting may go on to twice the limit, so that no other shuts it out.
+func (l *Lines[F]) Full(tenant string, most int) bool {
+	t := l.tenants.Get(tenant)
+	return l.Waiting() >= most && (t != nil && t.waiting() > 0 || l.Waiting()-most >= most)
 }
 
 // AllBut returns those functions, less the given number, which are cold ones if possible.
 func (l *Lines[F]) AllBut(spared int) (functions []F) {
 	n := l.Waiting() - spared
 	for _, line := range [...]Line{Spread, Trial, Cold} {
-		for c := range l.lines[line].All() {
-			if len(functions) >= n {
-				return functions
+		for t := range l.lines[line].All() {
+			for c := range t.lines[line].All() {
+				if len(functions) >= n {
+					return functions
+				}
+				functions = append(functions, c.owner)
 			}
-			functions = append(functions, c.owner)
 		}
 	}
 	return functions

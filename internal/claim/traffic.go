@@ -28,6 +28,9 @@ func (t *Traffic) Loaded(now, took time.Duration) { t.loadTime, t.waited, t.at =
 // LeaseTime returns the usual length of a lease, or zero if it is unknown.
 func (t *Traffic) LeaseTime() time.Duration { return t.leaseTime }
 
+// LoadTime returns how long the latest load took.
+func (t *Traffic) LoadTime() time.Duration { return t.loadTime }
+
 // waiting notes whether anyone waits.
 func (t *Traffic) waiting(now time.Duration, waiting bool) {
 	if t.since != 0 {

@@ -6,11 +6,14 @@ package format
 
 import (
 	"encoding/json"
+	"strings"
 	"time"
 )
 
 const (
 	version = 1
+	// guarded is the format of a pod that a reader of format 1 could misuse, and so must not adopt.
+	guarded = 2
 	// Longest is the longest duration that is kept as given, so that sums of them cannot overflow.
 	Longest = 50 * 365 * 24 * time.Hour
 	// Stateful and SingleUse are the modes that clean-up and adoption treat apart.
@@ -28,17 +31,27 @@ type Pod struct {
 	BusyFor time.Duration `json:"busyFor,omitempty"`
 	// Term is that of the shard whose holder wrote the record, and zero for a pod that belongs to no shard.
 	Term int64 `json:"term,omitempty"`
+	// Labels are the function's own.
+	Labels string `json:"labels,omitempty"`
+
+	// A pod that has any of the rest has format 2.
+	Tenant  string        `json:"tenant,omitempty"`
+	MaxLife time.Duration `json:"maxLife,omitempty"`
+	// LoadedAt goes with MaxLife. It is Unix time in milliseconds, by the writer's clock.
+	LoadedAt int64 `json:"loadedAt,omitempty"`
 }
 
 // Encode returns the text to store.
 func (p Pod) Encode() string {
-	p.Format = version
+	if p.Format = version; p.Tenant != "" || p.MaxLife != 0 {
+		p.Format = guarded
+	}
 	return encode(p)
 }
 
 // DecodePod returns false for details that this release cannot trust.
 func DecodePod(text string) (p Pod, ok bool) {
-	if json.Unmarshal([]byte(text), &p) != nil || p.Format != version {
+	if json.Unmarshal([]byte(text), &p) != nil || p.Format != version && p.Format != guarded {
 		return Pod{}, false
 	}
 	p.BusyFor = min(p.BusyFor, Longest)
@@ -92,6 +105,9 @@ func DecodeHeartbeat(text string, own Heartbeat) (h Heartbeat) {
 }
 
 func encode(details any) string {
-	text, _ := json.Marshal(details) // plain fields cannot fail
-	return string(text)
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false) // or a tenant's name could take six times its size
+	_ = encoder.Encode(details)  // plain fields cannot fail
+	return strings.TrimSuffix(text.String(), "\n")
 }

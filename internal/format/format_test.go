@@ -30,7 +30,10 @@ func TestTheStoredTextDoesNotChange(t *testing.T) {
 func TestDetailsComeBackAsTheyWereWritten(t *testing.T) {
 	seeded.Run(t, 100, func(t *testing.T, random *rand.Rand) {
 		long := func() time.Duration { return seeded.UpTo(random, Longest) }
-		p := Pod{1, seeded.Pick(random, Stateful, "shared", `"é<`), random.IntN(3), random.Int(), long(), long(), random.Int64()}
+		p := Pod{1, seeded.Pick(random, Stateful, "shared", `"é<`), random.IntN(3), random.Int(), long(), long(), random.Int64(), "a=b", "", 0, 0}
+		if random.IntN(2) == 0 {
+			p.Format, p.Tenant, p.MaxLife, p.LoadedAt = 2, `"é<`, long(), random.Int64()
+		}
 		if got, ok := DecodePod(p.Encode()); !ok || got != p {
 			t.Errorf("got %+v, %v, want %+v", got, ok, p)
 		}
@@ -62,7 +65,7 @@ func TestDamagedDetailsGiveDurationsThatAreSafeToAdd(t *testing.T) {
 }
 
 func TestALaterReleaseMayAddFieldsButItsOtherFormatsAreNotTrusted(t *testing.T) {
-	for text, want := range map[string]bool{`{"format":1,"new":[1]}`: true, `{"format":2,"mode":"shared"}`: false, `{}`: false, ``: false} {
+	for text, want := range map[string]bool{`{"format":1,"new":[1]}`: true, `{"format":3,"mode":"shared"}`: false, `{}`: false, ``: false} {
 		if _, ok := DecodePod(text); ok != want {
 			t.Errorf("%s: trusted is %v", text, ok)
 		}

@@ -37,21 +37,20 @@ var (
 
 // A Function is how one function version's pods have fared. The zero value has had none.
 type Function struct {
-	loaded bool
-
 	err               error // of the latest load
 	badPods, gonePods int
 	loads             backoff.Streak
 
 	// Pods that load between one loss and the next are one batch, and lengthen the pause once.
-	batch     uint32
 	lossErr   error
 	lostPods  int
 	losses    int           // batches
 	lossUntil time.Duration // when the pause ends
 	probation time.Duration // how long a pod must live to end the run of losses
 	clearAt   time.Duration // when that run is over
-	onTrial   bool          // a pod has loaded since the latest loss
+	batch     uint32
+	onTrial   bool // a pod has loaded since the latest loss
+	loaded    bool // one ever has
 
 	hangs backoff.Streak // of pods that were replaced because they did not answer
 }
@@ -108,6 +107,13 @@ func (f *Function) Lost(now, loadedAt time.Duration, batch uint32, err error, ra
 	f.lostPods++
 	f.lossErr, f.onTrial = err, false
 	f.probation, f.clearAt = min(max(2*age, time.Second), young), now+memory
+}
+
+// Retell replaces the error of a pod's loss, of which more has become known.
+func (f *Function) Retell(batch uint32, err error) {
+	if f.lossErr != nil && f.batch == batch+1 {
+		f.lossErr = err
+	}
 }
 
 // ReplaceHung reports whether a pod that does not answer may be replaced now. The function may

@@ -1,11 +1,11 @@
 package loan
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"time"
 
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/shard"
 )
 
@@ -104,7 +104,7 @@ func (b *Borrower) Ask(owner any, request Message) *Loan {
 
 // place returns where an ask belongs now: with its home, or with the instance itself if it can fail open.
 func (b *Borrower) place(l *Loan) int {
-	if s := shard.Of(l.Function.Name); l.Function.Exact || !b.Stranded(s) {
+	if s := shard.For(l.Function.Key); l.Function.Exact || !b.Stranded(s) {
 		return s
 	}
 	return Own
@@ -133,7 +133,7 @@ func (b *Borrower) Used(l *Loan, idleFor time.Duration, stopped bool) {
 
 // SetFloor asks a function's home to keep so many pods.
 func (b *Borrower) SetFloor(f *Function, pods int) {
-	s, m := shard.Of(f.Name), Message{Kind: Floor, Function: f, Count: pods}
+	s, m := shard.For(f.Key), Message{Kind: Floor, Function: f, Count: pods}
 	if b.homes[s].floors[f.Key] = m; pods == 0 {
 		delete(b.homes[s].floors, f.Key)
 	}
@@ -224,7 +224,7 @@ func (b *Borrower) answer(s int) {
 	for _, m := range slices.Concat(h.clocks, h.calls.messages()) {
 		b.send(s, m)
 	}
-	for _, k := range slices.SortedFunc(maps.Keys(h.floors), compareKeys) {
+	for _, k := range slices.SortedFunc(maps.Keys(h.floors), identity.Compare) {
 		again := h.floors[k]
 		again.Again = true
 		b.send(s, again)
@@ -263,8 +263,4 @@ func sorted[V any](byID map[uint64]V) (values []V) {
 		values = append(values, byID[id])
 	}
 	return values
-}
-
-func compareKeys(a, b Key) int {
-	return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
 }

@@ -38,13 +38,13 @@ func (m *Message) walk(c *codec) {
 	number(c, &m.Term)
 	number(c, &m.ID)
 	number(c, &m.IdleFor, &m.BusyFor, &m.Patience)
-	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All, &m.Hung)
+	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All, &m.Hung, &m.Peek)
 	c.text(&m.Instance, &m.Text)
 	c.list(&m.Borrowers)
 	if f := optional(c, &m.Function); f != nil {
-		c.text(&f.Name, &f.Version, &f.Environment)
+		c.text(&f.Tenant, &f.Name, &f.Version, &f.Environment, &f.Labels)
 		number(c, &f.Concurrency, &f.MaxPods, &f.Mode)
-		number(c, &f.IdleTimeout)
+		number(c, &f.IdleTimeout, &f.MaxLife)
 	}
 	if p := optional(c, &m.Pod); p != nil {
 		c.text(&p.Name, &p.Address, &p.DirectAddress, &p.LoaderAddress, &p.Token, &p.Dir, &p.Node)
@@ -52,6 +52,10 @@ func (m *Message) walk(c *codec) {
 	if f := optional(c, &m.Failure); f != nil {
 		c.text(&f.Text)
 		c.list(&f.Sentinels)
+		if e := optional(c, &f.End); e != nil {
+			c.text(&e.Pod, &e.Reason, (*string)(&e.Cause.Kind), &e.Detail, &e.Output)
+			number(c, &e.Cause.ExitCode)
+		}
 	}
 }
 

@@ -39,7 +39,7 @@ func full() (m Message) {
 }
 
 // These bytes are version 1 of the protocol. A later release may only add to their end.
-const fullMessage = "2103240405252627ff010161016401016301014a014b014c0c0d0f0e01015401550156015701580159015a01015d01015f"
+const fullMessage = "2103300405313233ff03016d017001016f01014a014b014c014d01530d0e100f1101015701580159015a015b015c015d01016001016201016501660168016a016b28"
 
 func TestEveryFieldCrossesInTheSameBytes(t *testing.T) {
 	m := full()

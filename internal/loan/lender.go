@@ -164,7 +164,7 @@ func (l *Lender) Hears(id string) bool {
 
 // Sponsor returns the borrower that has set the highest floor for a function, and that floor.
 func (l *Lender) Sponsor(k Key) (id string, floor int) {
-	floors := l.shards[shard.Of(k.Name)].floors[k]
+	floors := l.shards[shard.For(k)].floors[k]
 	for _, other := range slices.Sorted(maps.Keys(floors)) {
 		if floors[other] > floor {
 			id, floor = other, floors[other]
@@ -226,7 +226,7 @@ func (l *Lender) Receive(from string, m Message) {
 			kind = Repeated
 		}
 		if a.lastCall = max(a.lastCall, m.ID); kind == Called && m.Kind == Evict {
-			l.dropFloors(m.Shard, m.Covers)
+			l.dropFloors(m.Shard, m.Selection().Covers)
 		}
 		l.events.push(Event{Kind: kind, From: from, Message: m})
 	}

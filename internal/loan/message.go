@@ -13,6 +13,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/shard"
 )
 
@@ -37,10 +38,10 @@ const (
 	Floor                  // it wants Count pods of Function kept
 	Clock                  // answering a Survey: what it knew of Pod as the shard's holder; Patience is what is left of a write-off
 	Synced                 // ends the answer to a Survey
-	Evict                  // a call: drain the pods of Function's name, and of its version unless All, and record that
+	Evict                  // a call: drain the pods of Function's tenant, its name if any, and its version unless All, and record that
 	Await                  // a call: wait until no borrower would hand out such a pod that drains
 	Note                   // a call: Pod may run requests for BusyFor, was Discarded, is Hung, or was lost with Failure
-	Loaded                 // answers a Load
+	Loaded                 // answers a Load, or with Text a Redact
 	Gift                   // answers a Beg in Function's environment: a warm Pod whose fingerprint is Text, or a Failure
 	Has                    // it has the environment Text, whose MaxPods is Count and SpecializeTimeout is Patience; All ends the list
 	Doubt                  // a probe of the pod named Text has failed
@@ -57,6 +58,7 @@ const (
 	Load                    // the borrower is to load Function into Pod within Patience, under a new ID
 	Beg                     // for a warm pod of the environment Text, which the lender lacks, under a new ID
 	Abort                   // the Load or the Beg ID is no longer wanted
+	Redact                  // the borrower is to take Function's secrets out of Text, which Pod printed, under a new ID
 )
 
 // What either sends.
@@ -91,15 +93,12 @@ type Message struct {
 	ExistingOnly bool
 	Discard      bool
 	Hung         bool
+	Peek         bool // in an Ask: it wants no loan, only to hear that there is a pod
 	All          bool
 }
 
 // A Key is a function's identity.
-type Key struct {
-	Name        string
-	Version     string
-	Environment string
-}
+type Key = identity.Key
 
 // A Function is an identity and its limits.
 type Function struct {
@@ -108,6 +107,8 @@ type Function struct {
 	MaxPods     int
 	IdleTimeout time.Duration
 	Mode        int
+	MaxLife     time.Duration
+	Labels      string
 	// Exact says that only its home may give it a pod. It is not sent.
 	Exact bool
 }
@@ -119,7 +120,15 @@ type Pod backend.Pod
 type Failure struct {
 	Text      string
 	Sentinels []string // the texts of the library's errors that it wraps
+	End       *End     // how a pod ended, if the error tells that
 	Err       error    // the error itself, if it has not left the process
+}
+
+// An End is the library's EndError.
+type End struct {
+	Pod, Reason    string
+	Cause          backend.Cause
+	Detail, Output string
 }
 
 // Valid reports whether a message from outside has all that its kind needs.
@@ -128,10 +137,10 @@ func (m *Message) Valid() bool {
 		min(m.IdleFor, m.BusyFor, m.Patience) >= 0 && max(m.IdleFor, m.BusyFor, m.Patience) <= 2*format.Longest
 	switch m.Kind {
 	case Ask, Floor, Evict, Await:
-		return has && m.Function != nil && (m.Shard == Own || m.Shard == shard.Of(m.Function.Name))
+		return has && m.Function != nil && (m.Shard == Own || m.Shard == shard.For(m.Function.Key))
 	case Gift:
 		return has && m.Function != nil
-	case Hold, Load:
+	case Hold, Load, Redact:
 		return has && m.Function != nil && m.Pod != nil
 	case Clock, Grant:
 		return has && m.Pod != nil
@@ -146,12 +155,16 @@ func (m *Message) ForHost(lender bool) bool {
 	if lender {
 		return m.Kind == Loaded || m.Kind == Gift || m.Kind == Has || m.Kind == Doubt
 	}
-	return m.Kind == Load || m.Kind == Abort || m.Kind == Beg
+	return m.Kind == Load || m.Kind == Redact || m.Kind == Abort || m.Kind == Beg
 }
 
-// Covers reports whether an Evict or an Await is meant for a function.
-func (m *Message) Covers(k Key) bool {
-	return k.Name == m.Function.Name && (m.All || k.Version == m.Function.Version)
+// Selection returns the functions that an Evict or an Await is meant for.
+func (m *Message) Selection() identity.Selection {
+	s := identity.Selection{Tenant: m.Function.Tenant, Name: m.Function.Name}
+	if !m.All {
+		s.Versions = []string{m.Function.Version}
+	}
+	return s
 }
 
 // An Envelope is a message and the instance that it is for.

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 )
 
 // This file is how a lender learns what is on loan: after a move, after a new stream, and from silence.
@@ -160,7 +161,7 @@ func (l *Lender) synced(id string, s int) {
 
 func (l *Lender) clearFloors(id string, s int, all bool) {
 	floors := l.borrowers[id].accounts[s].floors
-	for _, k := range slices.SortedFunc(maps.Keys(floors), compareKeys) {
+	for _, k := range slices.SortedFunc(maps.Keys(floors), identity.Compare) {
 		if f := floors[k]; all || f.unconfirmed {
 			f.Count = 0
 			l.setFloor(id, f.Message)

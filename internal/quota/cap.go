@@ -16,6 +16,7 @@ type Cap struct {
 	limit, used int
 	leaving     int  // of those used
 	shedding    bool // it has been filled beyond its limit, and is not back at it
+	impatient   bool
 	deepest     Tier
 	lines       [Useless]ranked.Heap[*Want]  // the wants that it holds up
 	offers      [tiers]ranked.Heap[*Account] // by the rank of each one's first offer
@@ -37,6 +38,15 @@ func (c *Cap) SetLimit(limit int) {
 	c.touch()
 }
 
+// SetImpatient says whether a caller's want that finds nothing to take is denied, or waits.
+func (c *Cap) SetImpatient(impatient bool) {
+	c.impatient = impatient
+	c.touch()
+}
+
+// Over reports whether there are more seats than the limit.
+func (c *Cap) Over() bool { return c.limit != NoLimit && c.used > c.limit }
+
 // Used returns the number of seats.
 func (c *Cap) Used() int { return c.used }
 
@@ -49,7 +59,7 @@ func (c *Cap) CanYield(class Class) bool {
 func (c *Cap) full() bool { return c.limit != NoLimit && c.used >= c.limit }
 
 func (c *Cap) touch() {
-	if c.shedding = c.shedding && c.limit != NoLimit && c.used > c.limit; c.shedding || c.front() != nil {
+	if c.shedding = c.shedding && c.Over(); c.shedding || c.front() != nil {
 		c.quota.changed.Append(&c.item)
 	} else {
 		c.item.Remove()
@@ -85,7 +95,10 @@ func (c *Cap) match(now time.Duration) Step {
 					if w != c.lines[class].First() {
 						w.queue(-c.quota.nextTurn()) // or a trial that could not take the pod would be promised it
 					}
-					return Step{w, offer}
+					return Step{Want: w, Offer: offer}
+				}
+				if c.impatient && class >= Cold && class <= Trial {
+					return Step{Want: w, Denied: true}
 				}
 				lookAgain = lookAgain || tooSoon
 			}

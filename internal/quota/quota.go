@@ -96,6 +96,8 @@ type Step struct {
 	// Offer is nil if the want has room for one pod. Otherwise the caller gives up the offer's
 	// pod, or corrects the offer if it is out of date.
 	Offer *Offer
+	// Denied says that an impatient cap has nothing for the want, which the caller must withdraw.
+	Denied bool
 }
 
 // Next returns the next step, and false if there is none. Unless mayYield is set, it hands out
@@ -124,6 +126,8 @@ func (q *Quota) Next(now time.Duration, mayYield bool) (Step, bool) {
 			ready.queue(ready.turn)
 		case crowded != nil && mayYield:
 			switch step := crowded.match(now); {
+			case step.Denied:
+				return step, true
 			case step.Offer == nil:
 			case step.Offer.tier == leaving:
 				step.Offer.seat.promise(step.Want)

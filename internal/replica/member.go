@@ -6,6 +6,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/shard"
 )
 
@@ -106,11 +107,11 @@ func (n *Node) Listed(l Listing, fresh bool, has func(pod string) bool) (take sh
 		}
 	}
 	for _, status := range l.Pods {
-		r, s := status.Record, shard.Of(status.Record.Function)
+		details, _ := format.DecodePod(status.Record.Details)
+		r, s := status.Record, shard.For(identity.Of(status.Record, details))
 		if r.Function == "" || !(take | audit).Has(s) || status.Phase == backend.Deleting {
 			continue
 		}
-		details, _ := format.DecodePod(r.Details)
 		switch here := has(status.Pod.Name); {
 		case details.Term == 0 && !here, here && r.Owner == n.self:
 		case audit.Has(s):
@@ -130,7 +131,7 @@ func choose(pods []Pod, alive []string) []Pod {
 			compareBools(slices.Contains(alive, b.Record.Owner), slices.Contains(alive, a.Record.Owner)),
 			cmp.Compare(b.Details.Term, a.Details.Term), cmp.Compare(a.Pod.Name, b.Pod.Name))
 	})
-	sessions := map[[3]string]bool{}
+	sessions := map[identity.Key]bool{}
 	for i := range pods {
 		p := &pods[i]
 		r, offered := p.Record, p.Record.State == backend.StateOffered
@@ -138,7 +139,7 @@ func choose(pods []Pod, alive []string) []Pod {
 			p.Holder = r.Owner
 		}
 		p.Keep = p.Phase < backend.Failed && (offered || r.State == backend.StateServing && p.Details.Mode != format.SingleUse)
-		if session := [3]string{r.Function, r.Version, r.Environment}; p.Keep && p.Details.Mode == format.Stateful {
+		if session := identity.Of(r, p.Details); p.Keep && p.Details.Mode == format.Stateful {
 			p.Keep, sessions[session] = !sessions[session], true
 		}
 	}

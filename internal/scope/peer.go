@@ -11,6 +11,7 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/backoff"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
@@ -104,9 +105,7 @@ func (p *peer) leaving(now time.Duration) bool {
 
 // release lets the callers that wait for the peer to leave look again.
 func (v *View) release(p *peer) {
-	v.sessions = append(v.sessions, slices.SortedFunc(maps.Keys(p.awaited), func(a, b Session) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Version, b.Version), cmp.Compare(a.Environment, b.Environment))
-	})...)
+	v.sessions = append(v.sessions, slices.SortedFunc(maps.Keys(p.awaited), identity.Compare)...)
 	p.awaited = nil
 }
 

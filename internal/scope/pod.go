@@ -8,6 +8,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 )
 
@@ -27,7 +28,7 @@ type Pod struct {
 }
 
 // A Session identifies a Stateful function.
-type Session struct{ Name, Version, Environment string }
+type Session = identity.Key
 
 // Gone reports whether the pod has left the view.
 func (p *Pod) Gone() bool { return p.owner == nil }
@@ -38,10 +39,8 @@ func (p *Pod) Watch() uint64 { return p.watch }
 // Stateful reports whether the pod holds a session.
 func (p *Pod) Stateful() bool { return p.Details.Mode == format.Stateful }
 
-func (p *Pod) session() Session {
-	r := p.Status.Record
-	return Session{r.Function, r.Version, r.Environment}
-}
+// Key returns the function that the pod serves.
+func (p *Pod) Key() identity.Key { return identity.Of(p.Status.Record, p.Details) }
 
 // sound reports whether the pod is worth having. State is worth waiting out a spell of unreadiness.
 func (p *Pod) sound() bool {
@@ -66,9 +65,9 @@ func (v *View) SawPod(status backend.Status) (addressed bool) {
 	p.watch, p.owner = v.watch, v.peer(status.Record.Owner)
 	p.owner.pods.Set(p, p)
 	v.pods.Set(status.Pod.Name, p)
-	if name := status.Record.Function; name != "" {
+	if status.Record.Function != "" {
 		p.Details, _ = format.DecodePod(status.Record.Details)
-		v.byFunction.Add(name, p)
+		v.byFunction.Add(p.Key(), p)
 	}
 	v.duePeers.Set(&p.owner.due, 0)
 	v.lookAt(p)
@@ -86,7 +85,7 @@ func (v *View) PodGone(name string) {
 	p.owner.pods.Delete(p)
 	v.duePeers.Set(&p.owner.due, 0)
 	v.pods.Delete(name)
-	v.byFunction.Remove(p.Status.Record.Function, p)
+	v.byFunction.Remove(p.Key(), p)
 	p.owner = nil
 	v.lookAt(p)
 }
@@ -105,7 +104,7 @@ func (v *View) lookAt(p *Pod) {
 	switch {
 	case p.Stateful():
 		v.duePods.Set(&p.due, v.turns)
-		v.sessions = append(v.sessions, p.session())
+		v.sessions = append(v.sessions, p.Key())
 	case p.Status.Record.Function != "":
 		v.duePods.Set(&p.due, 1<<60+v.turns)
 	default:
@@ -133,10 +132,10 @@ func (v *View) ReconsiderAll() {
 	}
 }
 
-// Evict keeps the pods that others have for a function's versions, or for all of them, from being adopted.
-func (v *View) Evict(name string, versions []string) {
-	for _, p := range byName(v.byFunction.Get(name)) {
-		if len(versions) == 0 || slices.Contains(versions, p.Status.Record.Version) {
+// Evict keeps the pods that others have for some functions from being adopted.
+func (v *View) Evict(which identity.Selection) {
+	for _, p := range byName(v.byFunction.Get(which.Tenant, which.Name)) {
+		if which.Covers(p.Key()) {
 			p.evicted = true
 			v.lookAt(p)
 		}
@@ -180,7 +179,7 @@ func (v *View) Verdict(p *Pod, now time.Duration) (verdict Verdict) {
 // Park leaves a pod that could be adopted as it is. Awaited says that it only lacks room.
 func (v *View) Park(p *Pod, awaited bool) {
 	if p.awaited && !awaited && p.Stateful() {
-		v.sessions = append(v.sessions, p.session())
+		v.sessions = append(v.sessions, p.Key())
 	}
 	p.awaited = awaited
 	v.parked.Add(p.Status.Record.Environment, p)
@@ -204,9 +203,9 @@ func (v *View) Written(p *Pod, basis backend.Record, err error) {
 // is closing or may have crashed, so callers should wait for a handover rather than get a blank
 // pod. A step then names the session when that changes.
 func (v *View) Elsewhere(s Session, now time.Duration) (found *Pod, wait bool) {
-	for _, p := range byName(v.byFunction.Get(s.Name)) {
+	for _, p := range byName(v.byFunction.Get(s.Tenant, s.Name)) {
 		owner, state := p.owner, p.Status.Record.State
-		if !p.Stateful() || p.session() != s || !p.sound() || owner.id == v.member.id || p.Details.Term != 0 && v.own.Peers != nil { // its shard's holder has that
+		if !p.Stateful() || p.Key() != s || !p.sound() || owner.id == v.member.id || p.Details.Term != 0 && v.own.Peers != nil { // its shard's holder has that
 			continue
 		}
 		live := owner.deadAt == 0 && (state == backend.StateSpecializing || state == backend.StateServing)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/ranked"
 	"github.com/poolmgr/poolmgr/internal/shrink"
 )
@@ -24,7 +25,7 @@ type View struct {
 	duePeers ranked.Heap[*peer]
 
 	pods       shrink.Map[string, *Pod]
-	byFunction shrink.Index[string, *Pod]
+	byFunction identity.Index[*Pod]
 	parked     shrink.Index[string, *Pod] // by environment: those that could be adopted, and were not
 	duePods    ranked.Heap[*Pod]
 	turns      int64
@@ -61,7 +62,7 @@ func (v *View) Next(now time.Duration) (Step, bool) {
 	}
 	if p := v.duePods.First(); p != nil && v.active(now) {
 		if p.due.Remove(); p.Stateful() {
-			v.sessions = append(v.sessions, p.session()) // for when the caller has decided
+			v.sessions = append(v.sessions, p.Key()) // for when the caller has decided
 		}
 		return Step{Pod: p}, true
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/format"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/seeded"
 )
 
@@ -18,7 +19,7 @@ const tick = 250 * time.Millisecond
 
 var (
 	errDown  = errors.New("the backend cannot be reached")
-	sessions = []Session{{"a", "1", "env"}, {"b", "1", "env"}, {"c", "1", "env"}}
+	sessions = []Session{{Name: "a", Version: "1", Environment: "env"}, {Name: "b", Version: "1", Environment: "env"}, {Name: "c", Version: "1", Environment: "env"}}
 )
 
 // A world is a store, the instances that share it, and the truth about them.
@@ -424,7 +425,7 @@ func (w *world) storm() {
 		case event == 4:
 			in.view.Reconsider("env")
 		case event == 5:
-			in.view.Evict(seeded.Pick(w.random, sessions...).Name, nil)
+			in.view.Evict(identity.Selection{Name: seeded.Pick(w.random, sessions...).Name})
 		case !in.alive() || in.down():
 		case in.own.Closing:
 			h := w.heartbeats[in.member.ID()]

@@ -6,13 +6,20 @@
 package shard
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"hash/fnv"
 	"slices"
+
+	"github.com/poolmgr/poolmgr/internal/identity"
 )
 
-// Of returns the shard of a function's name, so all its versions share a home. It is part of the stored format.
+// For returns a function's shard: that of its tenant, or else of its name. So a tenant's quota is
+// one home's business, and so are all versions of a name. It is part of the stored format.
+func For(k identity.Key) int { return Of(cmp.Or(k.Tenant, k.Name)) }
+
+// Of returns the shard of a tenant or a name.
 func Of(name string) int {
 	h := fnv.New32a()
 	_, _ = h.Write([]byte(name)) // it cannot fail

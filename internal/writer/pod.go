@@ -54,12 +54,13 @@ func (w *Writer) Delete(p *Pod, when backend.Condition) {
 }
 
 // Mark is an Update that a cold start waits for. It stands in no lane, sends no Result, and gives
-// up at a refusal or after Timeout. The pod must have had no Update.
-func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backend.Status, error) {
+// up at a refusal or after Timeout. The pod must have had no Update. Labels, if any, need a backend.Labeler.
+func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record, labels *backend.Labels) (backend.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
 	w.mu.Lock()
 	c := p.update(record)
+	c.labels = labels
 	w.mu.Unlock()
 	for {
 		status, err := w.send(ctx, c)

@@ -83,6 +83,7 @@ type call struct {
 	pod      *Pod
 	op       Op
 	create   *backend.CreateRequest
+	labels   *backend.Labels
 	when     backend.Condition
 	record   backend.Record
 	failures int
@@ -173,7 +174,12 @@ func (w *Writer) send(ctx context.Context, c *call) (status backend.Status, err 
 	case Create:
 		err = w.backend.CreatePod(ctx, *c.create)
 	case Update:
-		status, err = w.backend.UpdatePod(ctx, backend.UpdateRequest{Scope: w.scope, Name: c.pod.name, If: c.when, Record: c.record})
+		request := backend.UpdateRequest{Scope: w.scope, Name: c.pod.name, If: c.when, Record: c.record}
+		if c.labels != nil {
+			status, err = w.backend.(backend.Labeler).LabelPod(ctx, request, *c.labels)
+		} else {
+			status, err = w.backend.UpdatePod(ctx, request)
+		}
 		if err == nil {
 			w.mu.Lock()
 			c.pod.stored = c.record

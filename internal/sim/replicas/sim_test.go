@@ -191,7 +191,7 @@ func (in *instance) evict(f *function) {
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
 	var err error
-	in.unlocked(func() { err = in.manager.EvictAndWait(ctx, f.Name) })
+	in.unlocked(func() { err = in.manager.EvictAndWait(ctx, poolmgr.Selector{Name: f.Name}) })
 	if in.log("%v has evicted %s: %v", in, f.Name, err); err == nil && !in.crashed {
 		in.reached[evictionEnded]++
 		f.evictions, f.evictedAt = f.evictions-1, in.tick()
