@@ -39,6 +39,7 @@ func TestAWatchThatTheServerEndsInGoodOrderGoesOnWithNoNewListing(t *testing.T) 
 	}
 }
 
+// A new API server remembers every change, so this needs one that has restarted, as in the test of an outage.
 func TestAfterAnExpiredWatchTheDeletesInTheGapAreNoticed(t *testing.T) {
 	ns := parallel(t)
 	var expire, gap atomic.Bool
