@@ -28,20 +28,20 @@ import (
 
 func TestKubeConforms(t *testing.T) {
 	bothWays(t, func(t *testing.T, ns *e2e.Namespace, services bool) {
-		// Between them, the two runs also cover pods with and without a sidecar.
-		template, other := kube.WithLoader(tiny(), e2e.LoaderImage), tiny()
-		if services {
-			template, other = other, template
-		}
 		backendtest.Run(t, backendtest.Config{
 			Backend:       newBackend(t, ns, services),
-			Template:      template,
-			OtherTemplate: other,
+			Template:      kube.WithLoader(tiny(), e2e.LoaderImage), // only a pod with the sidecar can be held
+			OtherTemplate: tiny(),
 			BadTemplate:   kube.Template{},
 			Timeout:       e2e.Patience,
 			Crash: func(pod backend.Pod) {
 				e2e.Wait(t, "the runtime to listen", func() bool { return e2e.LoadName(pod.DirectAddress, "f") == nil })
 				_, _ = e2e.Get(pod.DirectAddress, "/?exit=3") // it ends instead of answering
+			},
+			Evict: func(pod backend.Pod) {
+				if err := errors.Join(byName.Specialize(patient(t), pod, function("f")), tryEvict(ns, pod.Name)); err != nil {
+					t.Error(err)
+				}
 			},
 		})
 		ns.Kubectl("delete", "leases", "--selector=poolmgr.dev/table") // which the suite cannot
