@@ -1,15 +1,6 @@
 package writer
 
-import (
-	"context"
-	"errors"
-	"time"
-
-	"github.com/poolmgr/poolmgr/backend"
-	"github.com/poolmgr/poolmgr/internal/backoff"
-)
-
-var markPauses = backoff.Policy{First: 5 * time.Millisecond, Most: 500 * time.Millisecond}
+import "github.com/poolmgr/poolmgr/backend"
 
 // A Pod keeps one pod's calls in order. Nothing overtakes its create. It has one update in flight,
 // on the condition of the record before, and skips those that a later one replaces. Its delete and
@@ -51,32 +42,6 @@ func (w *Writer) Delete(p *Pod, when backend.Condition) {
 	defer w.mu.Unlock()
 	p.deletion = &call{pod: p, op: Delete, when: when, record: p.stored}
 	w.advance(p)
-}
-
-// Mark is an Update that a cold start waits for. It stands in no lane, sends no Result, and gives
-// up at a refusal or after Timeout. The pod must have had no Update. Labels, if any, need a backend.Labeler.
-func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record, labels *backend.Labels) (backend.Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, Timeout)
-	defer cancel()
-	w.mu.Lock()
-	c := p.update(record)
-	c.labels = labels
-	w.mu.Unlock()
-	for {
-		status, err := w.send(ctx, c)
-		w.mu.Lock()
-		c.failures++
-		pause := markPauses.Pause(c.failures, w.random)
-		w.mu.Unlock()
-		if Answered(err) || errors.Is(err, backend.ErrRefused) {
-			return status, err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return status, err
-		}
-	}
 }
 
 // Stored returns the latest record that the backend has confirmed.

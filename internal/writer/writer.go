@@ -3,7 +3,7 @@
 // It keeps each pod's calls in order, and repeats a call until it is answered. Each kind of call
 // has a lane for each environment, so that nothing queues behind another kind's or another
 // environment's calls, and so that reaping 100,000 pods takes neither 100,000 goroutines nor the
-// whole of the backend.
+// whole of the backend. Only a burst of cold starts slows other calls, those of its own environment.
 package writer
 
 import (
@@ -34,7 +34,7 @@ const (
 func (op Op) String() string { return [...]string{"create", "update", "delete"}[op] }
 
 // width is how many calls a lane has in flight.
-var width = [...]int{Create: 64, Update: 8, Delete: 8}
+var width = [...]int{Create: 64, Update: 32, Delete: 8}
 
 var retryPauses = backoff.Policy{First: 50 * time.Millisecond, Most: 4 * time.Second}
 
@@ -67,6 +67,7 @@ type Writer struct {
 	mu     sync.Mutex // guards the rest, and every Pod
 	random *rand.Rand
 	lanes  map[laneKey]*lane // those with work
+	lines  map[string]*line  // likewise, by environment
 }
 
 type laneKey struct {
@@ -91,7 +92,7 @@ type call struct {
 
 // New returns a Writer that works until the context ends.
 func New(ctx context.Context, b backend.Backend, scope string, random *rand.Rand) *Writer {
-	return &Writer{ctx: ctx, backend: b, scope: scope, random: random, results: make(chan Result), lanes: map[laneKey]*lane{}}
+	return &Writer{ctx: ctx, backend: b, scope: scope, random: random, results: make(chan Result), lanes: map[laneKey]*lane{}, lines: map[string]*line{}}
 }
 
 // Results delivers the outcome of each call. A pod's next call begins once its last result is received.
@@ -117,7 +118,19 @@ func (w *Writer) enqueue(c *call) {
 		w.lanes[key] = l
 	}
 	l.calls.PushBack(c)
-	if l.workers < width[c.op] {
+	w.hire(key, l, 1)
+}
+
+// staff follows a lane's widening.
+func (w *Writer) staff(key laneKey) {
+	if l := w.lanes[key]; l != nil {
+		w.hire(key, l, l.calls.Len())
+	}
+}
+
+// hire starts up to n workers, as far as the lane's width allows.
+func (w *Writer) hire(key laneKey, l *lane, n int) {
+	for range min(n, w.widthOf(key)-l.workers) {
 		l.workers++
 		w.workers.Go(func() {
 			for c := w.next(key, l); c != nil; c = w.next(key, l) {
@@ -131,7 +144,7 @@ func (w *Writer) enqueue(c *call) {
 func (w *Writer) next(key laneKey, l *lane) *call {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if l.calls.Len() > 0 && w.ctx.Err() == nil {
+	if l.calls.Len() > 0 && l.workers <= w.widthOf(key) && w.ctx.Err() == nil {
 		return l.calls.Remove(l.calls.Front()).(*call)
 	}
 	if l.workers--; l.workers == 0 {
