@@ -21,6 +21,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # Optional. It lets the host read what functions print, which may hold their secrets.
+  # - apiGroups: [""]
+  #   resources: [pods/log]
+  #   verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

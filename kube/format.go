@@ -33,6 +33,7 @@ const (
 	keyEnvironment = prefix + "environment"
 	keyFunction    = prefix + "function"
 	keyVersion     = prefix + "version"
+	keyTenant      = prefix + "tenant"
 
 	// Annotations.
 	keyFingerprint = prefix + "fingerprint"

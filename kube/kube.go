@@ -9,7 +9,7 @@
 // The host needs the verbs create, get, list, watch, patch and delete on pods and leases in that
 // namespace, and with [Config.Services] also create and get on services. A Manager that lacks one
 // fails to start, and names it. If it may also list events, errors name a Secret or ConfigMap that a
-// pod cannot mount.
+// pod cannot mount. To read what pods print, it needs get on pods/log.
 package kube
 
 import (
@@ -63,8 +63,8 @@ type cluster struct {
 }
 
 // New returns a backend whose templates are of type [Template]. It does not contact the cluster.
-// Several Managers may share one. It is also a [backend.Replicated] and a [backend.Nodes], which need
-// no more permissions.
+// Several Managers may share one. It is also a [backend.Replicated], a [backend.Nodes] and a
+// [backend.Labeler], which need no more permissions, and a [backend.OutputReader].
 func New(cfg Config) (backend.Backend, error) {
 	if cfg.REST == nil {
 		var namespace string

@@ -36,7 +36,12 @@ func (c *cluster) CreatePod(ctx context.Context, req backend.CreateRequest) erro
 }
 
 func (c *cluster) UpdatePod(ctx context.Context, req backend.UpdateRequest) (backend.Status, error) {
-	pod, err := c.updatePod(ctx, req)
+	return c.update(ctx, req, nil)
+}
+
+// update writes the record, and more in the same patch.
+func (c *cluster) update(ctx context.Context, req backend.UpdateRequest, more patch) (backend.Status, error) {
+	pod, err := c.updatePod(ctx, req, more)
 	if err != nil {
 		return backend.Status{}, failure("update pod", req.Name, err)
 	}
@@ -44,13 +49,13 @@ func (c *cluster) UpdatePod(ctx context.Context, req backend.UpdateRequest) (bac
 	return statusOf(pod), nil
 }
 
-func (c *cluster) updatePod(ctx context.Context, req backend.UpdateRequest) (*corev1.Pod, error) {
+func (c *cluster) updatePod(ctx context.Context, req backend.UpdateRequest, more patch) (*corev1.Pod, error) {
 	p, err := c.recordPatch(ctx, req)
 	// The second round is for a condition that came true between the patch and the read.
 	for range 2 {
 		if p != nil {
 			pod := new(corev1.Pod)
-			if err = c.claims.patch(ctx, req.Name, p, pod); !apierrors.IsInvalid(err) {
+			if err = c.claims.patch(ctx, req.Name, append(p, more...), pod); !apierrors.IsInvalid(err) {
 				return pod, err
 			}
 		}

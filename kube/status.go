@@ -3,6 +3,7 @@ package kube
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"net"
 	"slices"
 	"strconv"
@@ -25,7 +26,13 @@ func statusOf(pod *corev1.Pod) backend.Status {
 			phase = backend.Pending
 		}
 	}
-	return backend.Status{Pod: addressesOf(pod), Record: decodeRecord(pod), Phase: phase, Reason: reason, Stale: phase < backend.Failed && isStale(pod)}
+	status := backend.Status{Pod: addressesOf(pod), Record: decodeRecord(pod), Phase: phase, Reason: reason}
+	if phase < backend.Failed {
+		status.Stale = isStale(pod)
+	} else {
+		status.Cause = causeOf(pod)
+	}
+	return status
 }
 
 func addressesOf(pod *corev1.Pod) backend.Pod {
@@ -102,23 +109,36 @@ func isRestartable(pod *corev1.Pod, name string) bool {
 	})
 }
 
+// endedContainers yields the name of each container that the pod has lost, and its end. That is nil
+// for one that restarted with no trace.
+func endedContainers(pod *corev1.Pod) iter.Seq2[string, *corev1.ContainerStateTerminated] {
+	return func(yield func(string, *corev1.ContainerStateTerminated) bool) {
+		for i, c := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+			end := cmp.Or(c.State.Terminated, c.LastTerminationState.Terminated)
+			isInit := i < len(pod.Status.InitContainerStatuses)
+			switch {
+			case isInit && isRestartable(pod, c.Name):
+			case c.RestartCount == 0 && (end == nil || isInit && end.ExitCode == 0):
+			case !yield(c.Name, end):
+				return
+			}
+		}
+	}
+}
+
 // endedContainer says which container ended or restarted and how, if any did.
 func endedContainer(pod *corev1.Pod) string {
-	for i, c := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-		end := cmp.Or(c.State.Terminated, c.LastTerminationState.Terminated)
-		isInit := i < len(pod.Status.InitContainerStatuses)
-		switch {
-		case isInit && isRestartable(pod, c.Name):
-			continue
-		case c.RestartCount == 0 && (end == nil || isInit && end.ExitCode == 0):
-			continue
-		case end == nil:
-			return "container " + c.Name + " restarted"
+	for name, end := range endedContainers(pod) {
+		if end == nil {
+			return "container " + name + " restarted"
 		}
-		why := fmt.Sprintf("container %s ended with exit code %d (%s)", c.Name, end.ExitCode, cmp.Or(end.Reason, "no reason given"))
+		why := fmt.Sprintf("container %s ended with exit code %d (%s)", name, end.ExitCode, cmp.Or(end.Reason, "no reason given"))
 		// Any other message is the container's own output, which could hold a secret.
 		if end.Reason == "StartError" || end.Reason == "ContainerCannotRun" {
 			why = explain(why, end.Message)
+		} else if end.ExitCode == 137 && end.Reason == "Error" {
+			// The container runtime can miss the kernel's notice. But a function can exit so too.
+			why += ", which may mean that it ran out of memory"
 		}
 		return why
 	}

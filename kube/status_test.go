@@ -48,6 +48,12 @@ func TestAPodsPhaseFollowsItsState(t *testing.T) {
 			func(p *corev1.Pod) { p.Status.ContainerStatuses[0].State = crashed },
 			backend.Failed, "container poolmgr-loader ended with exit code 1 (Error)",
 		},
+		"its runtime was killed": {
+			func(p *corev1.Pod) {
+				p.Status.ContainerStatuses[1].State = corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: 137, Reason: "Error"}}
+			},
+			backend.Failed, "container runtime ended with exit code 137 (Error), which may mean that it ran out of memory",
+		},
 		"its runtime restarted": {
 			func(p *corev1.Pod) { p.Status.ContainerStatuses[1].RestartCount = 1 },
 			backend.Failed, "container runtime restarted",

@@ -34,10 +34,10 @@ func TestKubeConforms(t *testing.T) {
 			OtherTemplate: tiny(),
 			BadTemplate:   kube.Template{},
 			Timeout:       e2e.Patience,
-			Crash: func(pod backend.Pod) {
-				e2e.Wait(t, "the runtime to listen", func() bool { return e2e.LoadName(pod.DirectAddress, "f") == nil })
-				_, _ = e2e.Get(pod.DirectAddress, "/?exit=3") // it ends instead of answering
-			},
+			Crash:         func(pod backend.Pod) { _ = tell(t, pod, "exit=3") }, // it ends instead of answering
+			CrashCause:    backend.Cause{Kind: backend.Exited, ExitCode: 3},
+			Print:         func(pod backend.Pod, text string) { say(t, pod, text) },
+			Labels:        func(name string) backend.Labels { return labelsOf(ns, name) },
 			Evict: func(pod backend.Pod) {
 				if err := errors.Join(byName.Specialize(patient(t), pod, function("f")), tryEvict(ns, pod.Name)); err != nil {
 					t.Error(err)

@@ -4,8 +4,8 @@
 // it also works in a pod with no sidecar.
 //
 // A request's query can ask for more: sleep=DURATION delays the answer, eat=MIB holds that much
-// memory, and exit=CODE ends the process. With report, the answer is JSON that names the pod, counts
-// its requests, and says when this one began and ended.
+// memory, print=TEXT prints that, and exit=CODE ends the process. With report, the answer is JSON that
+// names the pod, counts its requests, and says when this one began and ended.
 package main
 
 import (
@@ -84,6 +84,9 @@ func (s *server) call(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	query, began, count := r.URL.Query(), time.Now(), s.calls.Add(1)
+	if query.Has("print") {
+		_, _ = os.Stdout.WriteString(query.Get("print"))
+	}
 	if status, err := strconv.Atoi(query.Get("exit")); err == nil {
 		os.Exit(status)
 	}
