@@ -9,7 +9,9 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"strconv"
+	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -25,6 +27,7 @@ import (
 const (
 	instanceLabel = "poolmgr.dev/instance"
 	functionLabel = "poolmgr.dev/function"
+	tableLabel    = "poolmgr.dev/table"
 	tinyImage     = "localhost/poolmgr-tiny:1"
 )
 
@@ -33,6 +36,9 @@ type cluster struct {
 	script, namespace string
 	core              *rest.RESTClient // the typed client would add every API group to the build
 	metadata          metadata.Interface
+
+	nodes []string // those that have power
+	lost  string   // the one that has none, if any
 }
 
 func openCluster(ctx context.Context, script string) (*cluster, error) {
@@ -45,8 +51,8 @@ func openCluster(ctx context.Context, script string) (*cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.QPS, config.Timeout = -1, 10*time.Second
-	c := &cluster{script: script, metadata: metadata.NewForConfigOrDie(config)}
+	config.QPS, config.Timeout = -1, 30*time.Second
+	c := &cluster{script: script, metadata: metadata.NewForConfigOrDie(config), nodes: []string{firstNode, "worker-1", "worker-2"}}
 	scheme := runtime.NewScheme()
 	if err := corev1.AddToScheme(scheme); err != nil {
 		return nil, err
@@ -61,7 +67,7 @@ func openCluster(ctx context.Context, script string) (*cluster, error) {
 		return nil, err
 	}
 	c.namespace = namespace.Name
-	return c, c.awaitPodsStart(ctx)
+	return c, c.awaitPodsStart(ctx, c.nodes...)
 }
 
 func (c *cluster) close() {
@@ -74,27 +80,66 @@ func (c *cluster) pods(method string) *rest.Request {
 	return c.core.Verb(method).Namespace(c.namespace).Resource("pods")
 }
 
-// kill crashes a part, which starts again by itself after the given time.
-func (c *cluster) kill(ctx context.Context, part string, seconds int) error {
-	if output, err := exec.CommandContext(ctx, c.script, "kill", part, strconv.Itoa(seconds)).CombinedOutput(); err != nil {
-		return fmt.Errorf("kill %s: %w: %s", part, err, output)
+func (c *cluster) podsOn(ctx context.Context, node string) ([]corev1.Pod, error) {
+	var list corev1.PodList
+	err := c.pods(http.MethodGet).Param("fieldSelector", "spec.nodeName="+node).Do(ctx).Into(&list)
+	return list.Items, err
+}
+
+// livePods waits for there to be wanted pods that are on a node with power and are not being deleted.
+func (c *cluster) livePods(ctx context.Context, wanted func(function string) bool) (pods []corev1.Pod, err error) {
+	err = await(ctx, "a pod to disturb", func() error {
+		var list corev1.PodList
+		if err := c.pods(http.MethodGet).Param("labelSelector", instanceLabel).Do(ctx).Into(&list); err != nil {
+			return err
+		}
+		pods = slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool {
+			return pod.DeletionTimestamp != nil || !slices.Contains(c.nodes, pod.Spec.NodeName) || !wanted(pod.Labels[functionLabel])
+		})
+		if len(pods) == 0 {
+			return errors.New("there is none")
+		}
+		return nil
+	})
+	return pods, err
+}
+
+// run runs the script.
+func (c *cluster) run(ctx context.Context, args ...string) error {
+	if output, err := exec.CommandContext(ctx, c.script, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("cluster %v: %w: %s", args, err, output)
 	}
 	return nil
 }
 
-// awaitPodsStart returns once a pod that owes nothing to the routers has been created, has started
-// and can be reached through a Service. After an outage, the name server and kube-proxy each come
-// back to the API server in their own time, which can be long after the kubelet.
-func (c *cluster) awaitPodsStart(ctx context.Context) error {
-	name := fmt.Sprint("probe-", time.Now().UnixNano())
+func (c *cluster) worker(ctx context.Context, verb, node string, args ...string) error {
+	return c.run(ctx, append([]string{"worker", verb, strings.TrimPrefix(node, "worker-")}, args...)...)
+}
+
+// awaitPodsStart returns once, on each node, a pod that owes nothing to the routers has started and
+// can be reached through a Service. After an outage, the kubelets, the name server and kube-proxy
+// each come back to the API server in their own time.
+func (c *cluster) awaitPodsStart(ctx context.Context, nodes ...string) error {
+	var all sync.WaitGroup
+	errs := make([]error, len(nodes))
+	for i, node := range nodes {
+		all.Go(func() { errs[i] = c.awaitPodStart(ctx, node) })
+	}
+	all.Wait()
+	return errors.Join(errs...)
+}
+
+func (c *cluster) awaitPodStart(ctx context.Context, node string) error {
+	name := fmt.Sprint("probe-", node, "-", time.Now().UnixNano())
 	probe := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"probe": name}},
 		Spec: corev1.PodSpec{
+			NodeName:                     node,
 			Containers:                   []corev1.Container{{Name: "probe", Image: tinyImage}},
 			AutomountServiceAccountToken: new(false),
 		},
 	}
-	err := await(ctx, "the cluster to start a pod", func() error {
+	err := await(ctx, node+" to start a pod", func() error {
 		var pod corev1.Pod
 		if err := c.pods(http.MethodGet).Name(probe.Name).Do(ctx).Into(&pod); err != nil {
 			return errors.Join(err, c.pods(http.MethodPost).Body(probe).Do(ctx).Error())
@@ -140,15 +185,23 @@ func (c *cluster) awaitService(ctx context.Context, probe *corev1.Pod) error {
 	return c.core.Delete().Namespace(c.namespace).Resource("services").Name(service.Name).Do(ctx).Error()
 }
 
-// expectNothing returns an error that lists the pods, Services and Leases that match.
-func (c *cluster) expectNothing(ctx context.Context, selector string) error {
+// expectNothing returns an error that lists the pods, Services and Leases that are not the
+// instance's, or all of them if it is empty. The replicas' table is meant to stay.
+func (c *cluster) expectNothing(ctx context.Context, but string) error {
+	if err := c.buryLostPods(ctx); err != nil {
+		return err
+	}
+	selector := "!" + tableLabel
+	if but != "" {
+		selector += "," + instanceLabel + "!=" + but
+	}
 	var left []string
 	for _, kind := range []schema.GroupVersionResource{
 		{Version: "v1", Resource: "pods"},
 		{Version: "v1", Resource: "services"},
 		{Group: "coordination.k8s.io", Version: "v1", Resource: "leases"},
 	} {
-		if kind.Resource == "services" && selector != "" {
+		if kind.Resource == "services" && but != "" {
 			continue // a Service keeps the label of the instance that made it
 		}
 		list, err := c.metadata.Resource(kind).Namespace(c.namespace).List(ctx, metav1.ListOptions{LabelSelector: selector})

@@ -2,14 +2,13 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log"
+	"math/rand/v2"
 	"net/http"
-	"slices"
+	"strconv"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
@@ -18,7 +17,9 @@ const heartbeatSeconds = 8
 // makeFaults makes every kind of fault, in shuffled rounds, until the first round is over and the
 // deadline has passed.
 func (s *soak) makeFaults(ctx context.Context, deadline time.Time) error {
-	faults := []func(context.Context) error{s.deletePods, s.deletePods, s.killAPIServer, s.killKubelet, s.killRouter, s.rollRouter}
+	faults := []func(context.Context) error{
+		s.deletePods, s.forcePods, s.killAPIServer, s.killKubelet, s.killRouter, s.rollRouter, s.drainNode, s.cutNode, s.loseNode,
+	}
 	for round := 0; ; round++ {
 		for _, i := range s.random.Perm(len(faults)) {
 			if round > 0 && time.Now().After(deadline) {
@@ -34,31 +35,33 @@ func (s *soak) makeFaults(ctx context.Context, deadline time.Time) error {
 	}
 }
 
-// deletePods deletes a pod that is serving and one that is warm, with or without grace.
-func (s *soak) deletePods(ctx context.Context) error {
-	r, force, choice := s.serving[s.random.IntN(2)], s.random.IntN(2) == 0, s.random.Int()
-	steady := func(pod corev1.Pod) bool { _, ok := steadyCalls[pod.Labels[functionLabel]]; return ok }
-	warm := func(pod corev1.Pod) bool { return pod.Labels[functionLabel] == "" }
-	for _, wanted := range []func(corev1.Pod) bool{warm, steady} {
-		if err := await(ctx, "a pod to delete", func() error { return s.deletePod(ctx, r, wanted, choice, force) }); err != nil {
+func isWarm(function string) bool   { return function == "" }
+func isSlow(function string) bool   { return function == "slow" }
+func isSteady(function string) bool { _, ok := steadyCalls[function]; return ok }
+
+// pick draws one number however many there are, so that a seed gives the same order of faults.
+func pick[T any](random *rand.Rand, from []T) T { return from[random.Int()%len(from)] }
+
+// deletePods deletes a warm pod and one with requests running. The ledger is not told, so none may fail.
+func (s *soak) deletePods(ctx context.Context) error { return s.deleteEach(ctx, false, isWarm, isSlow) }
+
+// forcePods deletes a warm pod and a serving one, with no grace.
+func (s *soak) forcePods(ctx context.Context) error { return s.deleteEach(ctx, true, isWarm, isSteady) }
+
+func (s *soak) deleteEach(ctx context.Context, force bool, kinds ...func(function string) bool) error {
+	for _, wanted := range kinds {
+		choice := s.random.Int()
+		if err := await(ctx, "a pod to be deleted", func() error { return s.deletePod(ctx, wanted, choice, force) }); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s *soak) deletePod(ctx context.Context, r *router, wanted func(corev1.Pod) bool, choice int, force bool) error {
-	stats, err := r.stats(ctx)
+func (s *soak) deletePod(ctx context.Context, wanted func(function string) bool, choice int, force bool) error {
+	pods, err := s.cluster.livePods(ctx, wanted)
 	if err != nil {
 		return err
-	}
-	var list corev1.PodList
-	if err := s.cluster.pods(http.MethodGet).Param("labelSelector", instanceLabel+"="+stats.Instance).Do(ctx).Into(&list); err != nil {
-		return err
-	}
-	pods := slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool { return pod.DeletionTimestamp != nil || !wanted(pod) })
-	if len(pods) == 0 {
-		return errors.New("there is none")
 	}
 	pod := pods[choice%len(pods)]
 	// With the precondition, the labels say for certain whose requests the pod had.
@@ -70,8 +73,10 @@ func (s *soak) deletePod(ctx context.Context, r *router, wanted func(corev1.Pod)
 	if err := s.cluster.pods(http.MethodDelete).Name(pod.Name).Body(&options).Do(ctx).Error(); err != nil {
 		return err
 	}
-	s.ledger.addFault(fault{kind: podDeleted, router: r.name, function: pod.Labels[functionLabel], from: from, to: time.Now()})
-	log.Printf("deleted %s's pod %s, function %q, force=%v", r.name, pod.Name, pod.Labels[functionLabel], force)
+	if force {
+		s.ledger.addFault(fault{kind: podForced, function: pod.Labels[functionLabel], from: from, to: time.Now()})
+	}
+	log.Printf("deleted pod %s on %s, function %q, force=%v", pod.Name, pod.Spec.NodeName, pod.Labels[functionLabel], force)
 	return nil
 }
 
@@ -80,16 +85,16 @@ func (s *soak) killAPIServer(ctx context.Context) error {
 	return s.outage(ctx, "kube-apiserver", heartbeatSeconds+1, nil)
 }
 
-// killKubelet also deletes pods while none can be started in their place.
+// killKubelet also deletes pods while the first node can start none in their place.
 func (s *soak) killKubelet(ctx context.Context) error {
-	return s.outage(ctx, "kubelet", 5, s.deletePods)
+	return s.outage(ctx, "kubelet", 5, pick(s.random, []func(context.Context) error{s.deletePods, s.forcePods}))
 }
 
 func (s *soak) outage(ctx context.Context, part string, seconds int, meanwhile func(context.Context) error) error {
 	log.Printf("killing %s for %d s", part, seconds)
 	from := time.Now()
 	defer func() { s.ledger.addFault(fault{kind: noPods, from: from, to: time.Now()}) }()
-	if err := s.cluster.kill(ctx, part, seconds); err != nil {
+	if err := s.cluster.run(ctx, "kill", part, strconv.Itoa(seconds)); err != nil {
 		return err
 	}
 	if meanwhile != nil {
@@ -97,7 +102,7 @@ func (s *soak) outage(ctx context.Context, part string, seconds int, meanwhile f
 			return err
 		}
 	}
-	if err := s.cluster.awaitPodsStart(ctx); err != nil {
+	if err := s.cluster.awaitPodsStart(ctx, s.cluster.nodes...); err != nil {
 		return fmt.Errorf("after killing %s: %w", part, err)
 	}
 	log.Print("pods can start again")
@@ -105,14 +110,14 @@ func (s *soak) outage(ctx context.Context, part string, seconds int, meanwhile f
 }
 
 func (s *soak) killRouter(ctx context.Context) error {
-	i := s.random.IntN(2)
+	i := s.random.IntN(len(s.serving))
 	log.Printf("killing %s", s.serving[i].name)
 	s.kill(s.serving[i])
 	return s.replace(ctx, i, s.random.IntN(4) > 0)
 }
 
 func (s *soak) rollRouter(ctx context.Context) error {
-	i := s.random.IntN(2)
+	i := s.random.IntN(len(s.serving))
 	old := s.serving[i]
 	log.Printf("rolling %s", old.name)
 	if err := s.replace(ctx, i, s.random.IntN(4) > 0); err != nil {

@@ -28,21 +28,26 @@ func (r request) String() string {
 type faultKind string
 
 const (
-	podDeleted   faultKind = "in flight on a deleted pod"
+	podForced    faultKind = "in flight on a pod that was deleted with no grace"
+	nodeSilent   faultKind = "in flight on a node that was cut off or lost"
 	routerKilled faultKind = "in flight on a killed router"
 	noPods       faultKind = "a cold start while no pod could be had"
 )
 
-// A fault is something that the soak did. It took effect between from and to.
+// A fault is something that the soak did and that may fail requests, which a drain, a graceful
+// delete and a rolling update may not. It took effect between from and to.
 type fault struct {
 	kind             faultKind
-	router, function string // whose pod it was, or which router
+	router, function string // which router, or whose pod
 	from, to         time.Time
 }
 
 const (
 	// noticeTime is how long after its deletion a pod may still be sent a request.
 	noticeTime = time.Second
+	// detectTime is how long after its node fell silent a pod may still be sent a request. That
+	// must end within as long again, which is well before it would time out.
+	detectTime = 10 * time.Second
 	// recoveryTime is how long a router may take to try its Services again, once Services work.
 	recoveryTime = 3 * time.Second
 )
@@ -113,7 +118,7 @@ func (l *ledger) audit(summary io.Writer) error {
 		violations = append(violations, errors.New("no request was served"))
 	}
 	fmt.Fprintf(summary, "%8d served\n", served)
-	for _, kind := range []faultKind{podDeleted, routerKilled, noPods} {
+	for _, kind := range []faultKind{podForced, nodeSilent, routerKilled, noPods} {
 		fmt.Fprintf(summary, "%8d failed: %s\n", excused[kind], kind)
 	}
 	fmt.Fprintf(summary, "%8d violations\n", len(violations))
@@ -129,8 +134,11 @@ func (l *ledger) cause(r request, earlier []request, spent map[int]bool) int {
 		}
 		var ok bool
 		switch f.kind {
-		case podDeleted:
+		case podForced:
 			ok = f.hitPodOf(r) && !spent[i] && r.status == http.StatusBadGateway && r.start.Before(f.to.Add(noticeTime))
+		case nodeSilent:
+			ok = f.function == r.function && r.status >= http.StatusBadGateway &&
+				r.start.Before(f.to.Add(detectTime)) && r.end.Before(f.to.Add(2*detectTime))
 		case routerKilled:
 			// The router was out of service from then on, so this is the caller's last request.
 			ok = f.router == r.router && !spent[i] && r.status == 0
@@ -145,8 +153,8 @@ func (l *ledger) cause(r request, earlier []request, spent map[int]bool) int {
 	return -1
 }
 
-// cold reports whether the router had no pod for the function: it had never served it, or had not
-// since its pod was deleted.
+// cold reports whether the function had no pod: the router had never served it, or had not since
+// its pod was deleted with no grace.
 func (l *ledger) cold(r request, earlier []request) bool {
 	served := lastServed(earlier)
 	return served.IsZero() || slices.ContainsFunc(l.faults, func(f fault) bool {
@@ -155,5 +163,5 @@ func (l *ledger) cold(r request, earlier []request) bool {
 }
 
 func (f fault) hitPodOf(r request) bool {
-	return f.kind == podDeleted && f.router == r.router && f.function == r.function
+	return f.kind == podForced && f.function == r.function
 }

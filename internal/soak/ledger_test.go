@@ -11,7 +11,9 @@ func TestTheLedgerExcusesOnlyWhatAFaultAccountsFor(t *testing.T) {
 	call := func(start, end, status int) request {
 		return request{router: "a", function: "f", start: at(start), end: at(end), status: status, answer: "f"}
 	}
-	deleted := func(router, function string) fault { return fault{podDeleted, router, function, at(10), at(10)} }
+	viaB := func(r request) request { r.router = "b"; return r }
+	deleted := func(function string) fault { return fault{podForced, "", function, at(10), at(10)} }
+	silent := func(function string) fault { return fault{nodeSilent, "", function, at(10), at(10)} }
 	killed := func(router string) fault { return fault{routerKilled, router, "", at(10), at(10)} }
 	outage := fault{kind: noPods, from: at(10), to: at(20)}
 	served := call(1, 2, 200)
@@ -27,12 +29,20 @@ func TestTheLedgerExcusesOnlyWhatAFaultAccountsFor(t *testing.T) {
 		{"no answer at all", nil, nil, false},
 		{"a failure with no fault", nil, []request{served, call(9, 11, 502)}, false},
 
-		{"in flight on a deleted pod", []fault{deleted("a", "f")}, []request{served, call(9, 11, 502)}, true},
-		{"a second failure for one pod", []fault{deleted("a", "f")}, []request{served, call(9, 10, 502), call(10, 11, 502)}, false},
-		{"over before the deletion", []fault{deleted("a", "f")}, []request{served, call(8, 9, 502)}, false},
-		{"begun well after the deletion", []fault{deleted("a", "f")}, []request{served, call(12, 13, 502)}, false},
-		{"left to time out on a deleted pod", []fault{deleted("a", "f")}, []request{served, call(9, 24, 504)}, false},
-		{"some other pod", []fault{deleted("b", "f"), deleted("a", "g"), deleted("a", "")}, []request{served, call(9, 11, 502)}, false},
+		{"in flight on a deleted pod", []fault{deleted("f")}, []request{served, call(9, 11, 502)}, true},
+		{"one from each router on a deleted pod", []fault{deleted("f")}, []request{served, call(9, 11, 502), viaB(call(9, 11, 502))}, true},
+		{"a second failure for one pod", []fault{deleted("f")}, []request{served, call(9, 10, 502), call(10, 11, 502)}, false},
+		{"over before the deletion", []fault{deleted("f")}, []request{served, call(8, 9, 502)}, false},
+		{"begun well after the deletion", []fault{deleted("f")}, []request{served, call(12, 13, 502)}, false},
+		{"left to time out on a deleted pod", []fault{deleted("f")}, []request{served, call(9, 24, 504)}, false},
+		{"some other pod", []fault{deleted("g"), deleted("")}, []request{served, call(9, 11, 502)}, false},
+
+		{"in flight on a silent node", []fault{silent("f")}, []request{served, call(9, 14, 502), call(19, 21, 502)}, true},
+		{"over before the silence", []fault{silent("f")}, []request{served, call(8, 9, 502)}, false},
+		{"begun 10 s into the silence", []fault{silent("f")}, []request{served, call(20, 21, 502)}, false},
+		{"left to time out on a silent node", []fault{silent("f")}, []request{served, call(9, 39, 504)}, false},
+		{"dropped by the router in the silence", []fault{silent("f")}, []request{served, call(9, 14, 0)}, false},
+		{"no pod on the silent node", []fault{silent("g"), silent("")}, []request{served, call(9, 14, 502)}, false},
 
 		{"in flight on a killed router", []fault{killed("a")}, []request{served, call(9, 11, 0)}, true},
 		{"the other router", []fault{killed("b")}, []request{served, call(9, 11, 0)}, false},
@@ -42,8 +52,8 @@ func TestTheLedgerExcusesOnlyWhatAFaultAccountsFor(t *testing.T) {
 		{"a first call as an outage ends", []fault{outage}, []request{call(21, 22, 503), call(23, 24, 200)}, true},
 		{"a first call after an outage", []fault{outage}, []request{call(23, 24, 503), call(25, 26, 200)}, false},
 		{"a warm function in an outage", []fault{outage}, []request{served, call(11, 12, 503)}, false},
-		{"its pod deleted in an outage", []fault{outage, deleted("a", "f")}, []request{served, call(12, 13, 503)}, true},
-		{"warm again in an outage", []fault{outage, deleted("a", "f")}, []request{call(12, 13, 200), call(14, 15, 503)}, false},
+		{"its pod deleted in an outage", []fault{outage, deleted("f")}, []request{served, call(12, 13, 503)}, true},
+		{"warm again in an outage", []fault{outage, deleted("f")}, []request{call(12, 13, 200), call(14, 15, 503)}, false},
 	} {
 		l := ledger{faults: c.faults}
 		for _, r := range c.requests {

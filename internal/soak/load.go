@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -18,10 +19,10 @@ var steadyCalls = map[string]time.Duration{
 }
 
 const (
-	steadyPause = 20 * time.Millisecond
+	steadyPause = 50 * time.Millisecond
 	// freshPause is the time between a router's calls to functions that nobody has called before.
 	// They keep cold starts, refills and reaping going.
-	freshPause = 3 * time.Second
+	freshPause = 6 * time.Second
 )
 
 var client = &http.Client{Timeout: time.Minute, Transport: &http.Transport{MaxIdleConnsPerHost: 16}}
@@ -72,9 +73,10 @@ func (s *soak) call(r *router, function string, takes time.Duration) {
 	s.ledger.addRequest(record)
 }
 
-// settle waits until both routers have served every steady function anew.
+// settle waits until each router has served every steady function anew.
 func (s *soak) settle(ctx context.Context) error {
 	since := time.Now()
+	defer func() { log.Printf("settling took %v", time.Since(since).Round(100*time.Millisecond)) }()
 	return await(ctx, "every function to be served", func() error {
 		for _, r := range s.serving {
 			for function := range steadyCalls {

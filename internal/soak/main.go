@@ -1,7 +1,8 @@
-// Command soak runs two example routers under steady load on the cluster of hack/cluster, while
-// it deletes pods, kills the API server and the kubelet, and kills and rolls the routers. It exits
-// with 1 if a function gives another's answer, if a request fails without one of the causes in
-// ledger.go, or if a pod, Service or Lease is left at the end. Start it with hack/soak.
+// Command soak runs three replicas of the example router under steady load, on three nodes of
+// hack/cluster. Meanwhile it deletes pods, kills the API server and a kubelet, kills and rolls the
+// routers, and drains, cuts off and powers off nodes. It exits with 1 if a function gives another's
+// answer, if a request fails without one of the causes in ledger.go, or if a pod, Service or
+// heartbeat is left at the end. Start it with hack/soak.
 package main
 
 import (
@@ -26,7 +27,7 @@ type soak struct {
 	cluster         *cluster
 	ledger          ledger
 
-	serving [2]*router
+	serving [3]*router
 	all     []*router
 	clients sync.WaitGroup
 }
@@ -83,10 +84,16 @@ func (s *soak) run(ctx context.Context, script string, duration time.Duration) (
 			return err
 		}
 	}
+	if err := s.awaitPeers(ctx); err != nil {
+		return err
+	}
 	if err := s.settle(ctx); err != nil {
 		return err
 	}
 	if err := s.makeFaults(ctx, time.Now().Add(duration)); err != nil {
+		return err
+	}
+	if err := s.awaitPeers(ctx); err != nil {
 		return err
 	}
 	return s.windDown(ctx)
@@ -109,7 +116,7 @@ func (s *soak) windDown(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return s.cluster.expectNothing(ctx, instanceLabel+"!="+stats.Instance)
+		return s.cluster.expectNothing(ctx, stats.Instance)
 	})
 	if err != nil {
 		return err

@@ -40,7 +40,7 @@ func (s *soak) startRouter(ctx context.Context, handover bool) (*router, error) 
 	}
 	defer output.Close()
 	// The tiny runtime stands in for Python. It answers with the text of the function's file.
-	cmd := exec.Command(s.routerPath, "-addr=127.0.0.1:0", "-functions="+filepath.Join(s.dir, "functions"),
+	cmd := exec.Command(s.routerPath, "-addr=127.0.0.1:0", "-peers-addr=127.0.0.1:0", "-functions="+filepath.Join(s.dir, "functions"),
 		"-backend=kube", "-namespace="+s.cluster.namespace, "-services", "-python-image="+tinyImage, "-shell-image=",
 		fmt.Sprint("-handover=", handover), "-idle-timeout=10s", "-max-function-timeout=30s",
 		fmt.Sprintf("-heartbeat-timeout=%ds", heartbeatSeconds), "-shutdown-delay=1s")
@@ -63,6 +63,22 @@ func (s *soak) startRouter(ctx context.Context, handover bool) (*router, error) 
 			return fmt.Errorf("its output is %q", text)
 		}
 		r.url, r.admin = string(match[1]), string(match[2])
+		return nil
+	})
+}
+
+// awaitPeers waits until the routers act as one: each has its share of the 64 shards.
+func (s *soak) awaitPeers(ctx context.Context) error {
+	return await(ctx, "the routers to act as one", func() error {
+		for _, r := range s.serving {
+			stats, err := r.stats(ctx)
+			if err != nil {
+				return err
+			}
+			if stats.Shards != 21 && stats.Shards != 22 {
+				return fmt.Errorf("%s has %d shards, and the peers %+v", r.name, stats.Shards, stats.Peers)
+			}
+		}
 		return nil
 	})
 }
