@@ -114,6 +114,33 @@ func TestASharedPodIsReplacedBeforeTheEndOfItsLifeHoweverBusy(t *testing.T) {
 	})
 }
 
+func TestAPodThatNobodyUsesIsNotReplacedForEver(t *testing.T) {
+	aloneAndAsReplicas(t, plain, func(w *world, a, _, _ *instance) {
+		for _, f := range []poolmgr.Function{limited("swapped", 0, 1), limited("rolled", 0, 2)} {
+			f.MaxLife, f.IdleTimeout = 20*time.Second, time.Minute
+			a.call(f)
+			pass(3 * time.Minute)
+			loads := w.loads()
+			pass(time.Minute)
+			equal(w, "loads", w.loads(), loads)
+			w.wantPods(f.Name, 0)
+		}
+	})
+}
+
+func TestAnAdoptedPodIsNotReplacedWithoutItsSpec(t *testing.T) {
+	withAndWithoutPeers(t, func(w *world, start starter) {
+		cfg, f := poolmgr.Config{Handover: true, IdleTimeout: time.Hour, Quota: newQuotas(poolmgr.Quota{MaxPods: 1}).get}, of("t", fn("f"))
+		f.MaxLife, f.Spec = time.Minute, "code"
+		old := start(cfg)
+		old.call(f)
+		old.close()
+		start(cfg)
+		pass(2 * time.Minute)
+		equal(w, "loads", w.loads(), 1)
+	})
+}
+
 func TestAPodsLifeSurvivesAHandoverAndACrash(t *testing.T) {
 	withAndWithoutPeers(t, func(w *world, start starter) {
 		cfg, f := poolmgr.Config{Handover: true, IdleTimeout: 2 * time.Hour}, session("s")
@@ -263,6 +290,24 @@ func TestAFailedLoadAndADeathCarryTheLastLinesWithNoSecret(t *testing.T) {
 		}
 		end := endOf(w, err, poolmgr.ErrLoadFailed)
 		equal(w, "the end", []any{end.Cause.Kind, end.Output}, []any{backend.OutOfMemory, want})
+	})
+}
+
+func TestASecretThatIsCutInTwoIsNotShown(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.start(poolmgr.Config{OutputLines: 2, Logger: unlogged}, poolmgr.Environment{Specializer: secretive{w}})
+		f, padding := session("s"), strings.Repeat("x", 2048-len("same\n\n"))
+		f.Spec = "sesame"
+		for printed, want := range map[string]string{
+			"sesame\n" + padding + "\n":                             padding,
+			strings.Repeat("x", 1<<20-len("\nsesa")) + "\nsesame\n": "",
+		} {
+			pod := m.call(f)
+			pass(time.Minute)
+			w.cluster.Print(pod, printed)
+			w.cluster.Kill(pod, backend.Cause{Kind: backend.Exited})
+			equal(w, "the output", m.whyGone(f).Output, want)
+		}
 	})
 }
 

@@ -211,7 +211,9 @@ func (fl *fleet) finishDraining(p *pod, examined bool) {
 			return
 		}
 	}
-	if !examined {
+	if examined {
+		p.seat.Leave()
+	} else {
 		fl.remove(p)
 	}
 }

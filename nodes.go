@@ -113,7 +113,7 @@ func (n *nodes) tend(p *pod) {
 	}
 	switch {
 	case n.backend == nil, p.dead(), state == podlife.Adopting, state > podlife.Draining:
-	case n.detector.Verdict(node) >= least && !(p.stateful() && state > podlife.Specializing):
+	case n.detector.Verdict(node) >= least && (!p.stateful() || state <= podlife.Specializing):
 		p.fail(silentNode(p.info.Name, node))
 		m.fleet.takeForDead(p, silentPod(p.info.Name, node))
 	case state == podlife.Blocked && p.placement != nil && p.placement != n.detector.Placement():

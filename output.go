@@ -83,9 +83,15 @@ func (m *manager) lastLines(pod string, s Specializer, fn Function) string {
 		text, err = io.ReadAll(io.LimitReader(r, mostOutputRead))
 		r.Close()
 	}
+	// A Redactor may not know a secret that is cut in two, so a line that is cut is not shown.
 	lines := string(text[max(len(text)-mostOutputKept, 0):])
-	if err == nil && lines != "" {
+	if len(text) == mostOutputRead {
+		err = errors.New("they are too long")
+	} else if err == nil && lines != "" {
 		lines, err = redact(ctx, s, fn, lines)
+	}
+	if len(text) > mostOutputKept {
+		_, lines, _ = strings.Cut(lines, "\n")
 	}
 	if err != nil {
 		m.lock()

@@ -123,7 +123,7 @@ type Config struct {
 	// sparingly, until some do load. The default is no cap.
 	MaxPods int
 	// MaxWaiters bounds the callers that wait for one function, and the functions that wait for
-	// one pool. Further calls get ErrOverloaded at once. The default is 10,000.
+	// one pool or under one tenant's quota. Further calls get ErrOverloaded at once. The default is 10,000.
 	MaxWaiters int
 	// Quota returns a tenant's limits. It is called from many goroutines, never under a lock or for
 	// a warm request: when the tenant needs a pod or has a caller waiting, unless it answered in the

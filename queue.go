@@ -95,8 +95,12 @@ func (f *function) enqueue(w *waiter) error {
 	if n := f.waiters.len(); n >= most {
 		return fmt.Errorf("%w: %d callers are waiting for the function (Config.MaxWaiters)", ErrOverloaded, n)
 	}
-	if f.pool.claims.Full(f.Tenant, most) && f.waiters.len() == 0 && f.serving.Counts().Open == 0 && !w.existingOnly {
+	switch {
+	case f.waiters.len() > 0, f.serving.Counts().Open > 0, w.existingOnly:
+	case f.pool.claims.Full(f.Tenant, most):
 		return fmt.Errorf("%w: %d functions are waiting for the pool (Config.MaxWaiters)", ErrOverloaded, f.pool.claims.Waiting())
+	case f.tenancy.full(most):
+		return fmt.Errorf("%w: %d of the tenant's functions are waiting (Config.MaxWaiters)", ErrOverloaded, most)
 	}
 	w.since = f.pool.now
 	f.arrive(w.since)
@@ -130,6 +134,14 @@ func (f *function) refuseAll(err error) {
 		f.waiters.fail(err, nil)
 		f.task.MarkDirty()
 	}
+}
+
+// refuseNew fails the waiters that would have a new pod.
+func (f *function) refuseNew(err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.waiters.fail(err, func(w *waiter) bool { return !w.existingOnly })
+	f.task.MarkDirty()
 }
 
 // trimWaiters fails the latest waiters, until so many are left.

@@ -96,15 +96,19 @@ func (r *room) stopped(name string, now instant) {
 	}
 }
 
-// yield returns the pod that an offer stands for, or corrects the offer and returns nil.
+// yield returns the pod that an offer stands for, or nil if it stands for none or had to be corrected.
 func yield(offer *quota.Offer) *pod {
-	if p, ok := offer.Owner.(*pod); ok {
-		if p.function.yield(p) {
-			return p
+	switch owner := offer.Owner.(type) {
+	case *share:
+		return owner.yield()
+	case *tenancy:
+		owner.yield()
+	case *pod:
+		if owner.function.yield(owner) {
+			return owner
 		}
-		return nil
 	}
-	return offer.Owner.(*share).yield()
+	return nil
 }
 
 // A share is one environment's place under the caps: its own cap, what it asks for, and what it offers.

@@ -43,6 +43,10 @@ type attempt struct {
 
 // specialize starts loading a function into a warm pod.
 func (m *manager) specialize(f *function, p *pod, l claim.Line) {
+	if f.tenancy.over() {
+		f.task.MarkDirty()
+		return
+	}
 	a := &attempt{m: m, pod: p, line: l, env: f.pool.env, loader: f.pool.env.Specializer, began: m.now}
 	a.event = Specialization{Tenant: f.Tenant, Function: f.Name, Version: f.Version, Environment: f.Environment, Pod: p.info.Name}
 	if l == claim.Roll {

@@ -14,6 +14,7 @@ type tenancy struct {
 	function *function
 	want     *quota.Want
 	seats    []*quota.Seat // that have no pod yet
+	spare    *quota.Offer  // of the last of those, whose pod may never come
 	waiters  int           // as counted in the tenant's
 }
 
@@ -22,7 +23,7 @@ var tenancyClasses = map[claim.Line]quota.Class{claim.Cold: quota.Cold, claim.Tr
 
 func newTenancy(t *tenant, f *function) *tenancy {
 	ty := &tenancy{tenant: t, function: f}
-	ty.want = t.account.NewWant(ty)
+	ty.want, ty.spare = t.account.NewWant(ty), t.account.NewOffer(ty)
 	t.functions.Set(f, f)
 	return ty
 }
@@ -44,8 +45,13 @@ func (ty *tenancy) limit(more, roll claim.Demand) (claim.Demand, claim.Demand) {
 	if roll.Line == claim.Roll {
 		forRoll = roll.Pods
 	}
-	for len(ty.seats) > forMore+forRoll || len(ty.seats) > 0 && t.cap.Over() {
+	for len(ty.seats) > forMore+forRoll || len(ty.seats) > 0 && ty.over() {
 		ty.popSeat().Free()
+	}
+	if len(ty.seats) > forMore {
+		ty.spare.Set(quota.Spare, quota.SpareRank(quota.Roll))
+	} else if len(ty.seats) > 0 {
+		ty.spare.Set(quota.Spare, quota.SpareRank(class))
 	}
 	request := quota.Request{Class: class, Pods: forMore + forRoll - len(ty.seats)}
 	if forMore <= len(ty.seats) {
@@ -79,14 +85,27 @@ func (ty *tenancy) limitWaiters() {
 	if most := t.quota.MaxWaiters; most > 0 && f.waiters.len() > max(most-others, 0) {
 		f.trimWaiters(max(most-others, 0), fmt.Errorf("%w: %d of its callers are waiting (Quota.MaxWaiters)", ErrQuota, most))
 	}
+	t.queues += min(f.waiters.len(), 1) - min(ty.waiters, 1)
 	ty.waiters = f.waiters.len()
 	t.waiters = others + ty.waiters
+}
+
+// full reports whether so many of the tenant's functions have waiters, for whom its quota may leave no other line.
+func (ty *tenancy) full(most int) bool {
+	return ty != nil && ty.tenant.quota.MaxPods > 0 && ty.tenant.queues >= most
 }
 
 func (ty *tenancy) popSeat() *quota.Seat {
 	seat := ty.seats[len(ty.seats)-1]
 	ty.seats = ty.seats[:len(ty.seats)-1]
+	ty.spare.Withdraw()
 	return seat
+}
+
+// yield gives the spare seat up, for a more urgent want.
+func (ty *tenancy) yield() {
+	ty.popSeat().Free()
+	ty.function.task.MarkDirty()
 }
 
 // grant takes a seat, for which the tenant has room.
@@ -101,7 +120,7 @@ func (ty *tenancy) grant() {
 func (ty *tenancy) deny() {
 	ty.want.Set(quota.Request{})
 	if f := ty.function; len(ty.seats)+f.loading.Len() == 0 {
-		f.refuseAll(fmt.Errorf("%w: it has %d pods, and none is idle (Quota.MaxPods)", ErrQuota, ty.tenant.quota.MaxPods))
+		f.refuseNew(fmt.Errorf("%w: it may have %d pods, and none can make room (Quota.MaxPods)", ErrQuota, ty.tenant.quota.MaxPods))
 	}
 }
 
@@ -118,9 +137,12 @@ func (ty *tenancy) seat(p *pod) {
 	ty.tenant.task.MarkDirty()
 }
 
+// over reports whether the tenant is beyond its quota, as after an adoption, so that the function's seats are void.
+func (ty *tenancy) over() bool { return ty != nil && ty.tenant.cap.Over() }
+
 // waits reports whether the function waits for its tenant's quota.
 func (ty *tenancy) waits() bool {
-	return ty != nil && len(ty.seats) == 0 && (ty.want.Pods() > 0 || !ty.tenant.known && ty.tenant.asking)
+	return ty != nil && len(ty.seats) == 0 && (ty.want.Pods() > 0 || !ty.tenant.known && ty.tenant.postponed.Get(ty.function) != nil)
 }
 
 // end reports whether the function, which has nothing left, was its tenant's last.

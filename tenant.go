@@ -41,6 +41,7 @@ type tenant struct {
 	cap       *quota.Cap
 	account   *quota.Account
 	waiters   int
+	queues    int // the functions that have those
 
 	quota      Quota
 	known      bool    // the host has given one

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/fake"
 )
 
 func of(tenant string, f poolmgr.Function) poolmgr.Function {
@@ -334,5 +335,96 @@ func TestOneTenantsQueueDoesNotShutAnotherOut(t *testing.T) {
 		m.fails(of("flood", numbered(3)), poolmgr.ErrOverloaded)
 		m.call(of("other", fn("f")))
 		pass(time.Minute)
+	})
+}
+
+func TestRoomKeptForAPodThatDoesNotComeYieldsToACaller(t *testing.T) {
+	underQuota(t, poolmgr.Quota{MaxPods: 2, FailFast: true}, func(w *world, _ *quotas, a, b, c *instance) {
+		w.cluster.SetStart(func(req backend.CreateRequest) fake.Start {
+			if req.Record.Environment == "slow" {
+				return fake.Start{Delay: time.Minute}
+			}
+			return fake.Start{}
+		})
+		for _, m := range []*instance{a, b, c} {
+			must(w, m.SetEnvironment(poolmgr.Environment{Name: "slow"}))
+		}
+		must(w, a.SetMinPods(poolmgr.Function{Tenant: "t", Name: "floor", Environment: "slow"}, 2))
+		pass(time.Second)
+		b.call(of("t", session("1")))
+		c.call(of("t", session("2")))
+		pass(2 * time.Minute)
+		w.wantPods("floor", 0)
+	})
+}
+
+func TestAnAdoptionTakesTheRoomOfAPodThatIsYetToBeClaimed(t *testing.T) {
+	inWorld(t, func(w *world) {
+		cfg := poolmgr.Config{Handover: true, Quota: newQuotas(poolmgr.Quota{MaxPods: 1}).get}
+		old := w.start(cfg, poolmgr.Environment{MinWarm: none, MaxWarm: none})
+		old.call(of("t", session("old")))
+		w.startsTake(500 * time.Millisecond)
+		waiting := w.start(cfg).begin(of("t", session("new")))
+		old.close()
+		pass(20 * time.Second)
+		waiting.wantWaiting()
+		w.wantTenantPods("t", 1)
+	})
+}
+
+func TestFailingFastSparesCallersThatWantNoNewPod(t *testing.T) {
+	underQuota(t, poolmgr.Quota{MaxPods: 1, FailFast: true}, func(w *world, _ *quotas, a, b, c *instance) {
+		f := of("t", limited("f", 1, 0))
+		held, waiting := a.acquire(f), b.begin(existing(f))
+		c.fails(f, poolmgr.ErrQuota)
+		held.Release()
+		waiting.get()
+	})
+}
+
+// A slowRedactor keeps a dead pod for a second.
+type slowRedactor struct{ poolmgr.SpecializerFunc }
+
+func (slowRedactor) Redact(_ context.Context, _ poolmgr.Function, output string) (string, error) {
+	time.Sleep(time.Second)
+	return output, nil
+}
+
+func TestFailingFastWaitsForADeadPodWhoseOutputIsBeingRead(t *testing.T) {
+	inWorld(t, func(w *world) {
+		cfg := poolmgr.Config{OutputLines: 1, Quota: newQuotas(poolmgr.Quota{MaxPods: 1, FailFast: true}).get}
+		m := w.start(cfg, poolmgr.Environment{Specializer: slowRedactor{w.specialize}})
+		pod := m.call(of("t", session("1")))
+		w.cluster.Print(pod, "goodbye\n")
+		w.cluster.Kill(pod, backend.Cause{Kind: backend.OutOfMemory})
+		pass(0)
+		m.call(of("t", session("2")))
+	})
+}
+
+func TestTheFunctionsThatWaitForAQuotaAreBounded(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.start(poolmgr.Config{MaxWaiters: 2, Quota: newQuotas(poolmgr.Quota{MaxPods: 1}).get})
+		m.call(of("t", session("s")))
+		first, _ := m.begin(of("t", numbered(1))), m.begin(of("t", numbered(2)))
+		m.fails(of("t", numbered(3)), poolmgr.ErrOverloaded, "Config.MaxWaiters")
+		m.call(of("other", fn("f")))
+		first.cancel()
+		first.wantError(context.Canceled)
+		m.begin(of("t", numbered(3))).wantWaiting()
+	})
+}
+
+func TestACallThatEndsWhileAQuotaIsAskedForKeepsNoPoolAwake(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.start(poolmgr.Config{Quota: func(context.Context, string) (poolmgr.Quota, error) {
+			time.Sleep(time.Second)
+			return poolmgr.Quota{}, nil
+		}})
+		first := m.begin(of("t", fn("f")))
+		m.fails(existing(of("t", fn("g"))), poolmgr.ErrNoPod)
+		first.get().Release()
+		pass(time.Hour)
+		w.wantPods("", 0)
 	})
 }

@@ -36,8 +36,10 @@ func (f *function) tend(p *pod) (reason Reason) {
 	case expired:
 		reason = ReasonExpired
 	case u.swapping && !busy && now >= p.busyUntil():
-		reason = f.whyReplaced(p)
-		f.outlook.Expect(now)
+		// The next pod needs a Spec, and has a new idle clock, which must not keep an unused function for ever.
+		if reason = f.whyReplaced(p); f.called && (reason != ReasonExpired || now < f.lastUsed+f.pool.idleTimeout(f)) {
+			f.outlook.Expect(now)
+		}
 		f.pool.templates.current.health.Swapped()
 	case idle(p):
 		reason = ReasonIdle
