@@ -137,7 +137,7 @@ func (in *instance) CreatePod(ctx context.Context, req backend.CreateRequest) er
 			in.reached[quotaRefused]++
 			return fmt.Errorf("exceeded quota: %w", backend.ErrRefused)
 		}
-		p := &pod{name: req.Name, record: req.Record, orphan: late, owners: []*member{in.members[req.Record.Owner]}}
+		p := &pod{name: req.Name, record: req.Record, createdAt: in.now(), orphan: late, owners: []*member{in.members[req.Record.Owner]}}
 		in.pods, in.named[p.name] = append(in.pods, p), p
 		in.checkCaps(p)
 		return in.cluster.CreatePod(context.Background(), req)
@@ -145,11 +145,19 @@ func (in *instance) CreatePod(ctx context.Context, req backend.CreateRequest) er
 }
 
 func (in *instance) UpdatePod(ctx context.Context, req backend.UpdateRequest) (backend.Status, error) {
+	return in.update(ctx, req, func() (backend.Status, error) { return in.cluster.UpdatePod(context.Background(), req) })
+}
+
+func (in *instance) LabelPod(ctx context.Context, req backend.UpdateRequest, labels backend.Labels) (backend.Status, error) {
+	return in.update(ctx, req, func() (backend.Status, error) { return in.cluster.LabelPod(context.Background(), req, labels) })
+}
+
+func (in *instance) update(ctx context.Context, req backend.UpdateRequest, do func() (backend.Status, error)) (backend.Status, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	var status backend.Status
 	err := in.send(ctx, write{fake.OpUpdatePod, req.Scope, req.Name, req.Record, func(bool) (err error) {
-		status, err = in.cluster.UpdatePod(context.Background(), req)
+		status, err = do()
 		if p := in.named[req.Name]; err == nil && status.Record != p.record {
 			in.checkUpdate(p, status.Record)
 		}

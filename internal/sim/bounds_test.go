@@ -115,8 +115,9 @@ func (in *instance) checkLoss(p *pod) {
 }
 
 // checkWait checks that a reported wait is no longer than that of a caller who was there at the claim.
+// With labels the load begins only after the mark, so the time of the claim is not known.
 func (in *instance) checkWait(e poolmgr.Specialization) {
-	if p := in.named[e.Pod]; p.function != nil && e.Wait > 0 {
+	if p := in.named[e.Pod]; p.function != nil && p.function.Labels == "" && e.Wait > 0 {
 		if in.reached[waitReported]++; e.Wait > p.awaited {
 			in.fail("bound", "%v reports a wait of %v for %v, but no caller of %v had waited over %v", in, e.Wait, p, p.function, p.awaited)
 		}

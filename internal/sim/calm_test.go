@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -47,7 +48,9 @@ func (w *world) calm() {
 func (w *world) aftermath() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.checkFairness()
+	if w.checkFairness(); w.plan.chance(0.3) {
+		w.checkTurns()
+	}
 	if w.plan.chance(0.08) {
 		w.checkCrashLoop()
 	}
@@ -104,6 +107,9 @@ func (in *instance) checkRecovery() {
 		in.unlocked(func() {
 			in.manager.Evict("f")
 			in.manager.Evict("g")
+			for _, tenant := range tenants {
+				_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: tenant}) // checkLeft would notice
+			}
 		})
 		in.tell(in.owns)
 		in.forgive(func(t topic) bool { return t.function != nil })
@@ -131,7 +137,7 @@ func (w *world) checkLeft(when string, alive []*instance) {
 	for _, in := range alive {
 		s := in.stats()
 		for _, env := range s.Environments {
-			if env.Pods != (poolmgr.PodCounts{}) || env.Leases+env.Waiters > 0 || s.BackendError != "" {
+			if env.Pods != (poolmgr.PodCounts{}) || env.Leases+env.Waiters+len(s.Tenants) > 0 || s.BackendError != "" {
 				w.violate(5, "%s, %v still has %+v", when, in, s)
 			}
 		}

@@ -5,7 +5,7 @@
 // Manager and the world, keeps its own account of what happened to every pod, and checks the
 // guarantees against that account as it goes. Then it ends the faults, and checks that every
 // function is served and that nothing is left. Beside the guarantees it checks bounds on what a
-// lasting fault may cost, and fairness between callers and at a cap.
+// lasting fault may cost, and fairness between callers and at a cap, and tenants' quotas and turns.
 //
 //	go test ./internal/sim -seeds 10000 -timeout 30m
 //	go test ./internal/sim -seed 1234 -seeds 1 -count 100

@@ -27,15 +27,17 @@ import (
 
 func (in *instance) checkSpecialize(p *pod, f *function, fn poolmgr.Function) {
 	switch {
-	case fn.Name != f.Name || fn.Version != f.Version || fn.Environment != f.Environment || p.record.Environment != f.Environment:
+	case fn.Tenant != f.Tenant || fn.Name != f.Name || fn.Version != f.Version || fn.Environment != f.Environment || p.record.Environment != f.Environment:
 		in.violate(1, "%v was asked to load %s/%s into %v of environment %s, with the Spec of %v", in, fn.Name, fn.Version, p, p.record.Environment, f)
 	case p.touched || p.function != nil && p.function != f:
 		in.violate(1, "%v specializes %v for %v, after it was specialized for %v", in, p, f, p.function)
 	case !in.owns(p):
 		in.violate(6, "%v specializes %v, which was never its own", in, p)
 	case p.function == nil:
-		p.function, p.awaited = f, in.longestWait(f)
+		p.function, p.awaited, p.loadBegan = f, in.longestWait(f), in.now()
 		in.checkMaxPods(p)
+		in.checkQuota(p)
+		in.checkSettings(p)
 	}
 }
 
@@ -58,6 +60,12 @@ func (in *instance) checkUse(p *pod, f *function, address string, start moment) 
 		p.forfeit = true
 		in.first(&p.told)
 		in.reached[usedWhileDead]++
+	}
+	if in.first(&p.firstUse); f.MaxLife != 0 && in.now() > p.firstUse.at+f.MaxLife {
+		in.violate(4, "%v gave %v %v after its first use, and its life is %v", in, p, in.now()-p.firstUse.at, f.MaxLife)
+	}
+	if label := in.cluster.Labels(p.name).Tenant; p.sound() && label != f.Tenant {
+		in.violate(1, "%v gave %v for %v, with the label of tenant %q", in, p, f, label)
 	}
 	// Pods that had the address earlier are dead, and now the instance can tell.
 	for _, q := range in.pods {
@@ -158,7 +166,7 @@ func (in *instance) checkUpdate(p *pod, record backend.Record) {
 	p.forfeit = p.forfeit || in.asOwnerOf(p).dead.happened()
 	in.checkCaps(p)
 	if p.function != nil {
-		in.hasLoaded[p.function] = true
+		in.hasLoaded[p.function], p.adoptedAt = true, in.now()
 		in.checkMaxPods(p)
 	}
 }
@@ -275,6 +283,8 @@ func (in *instance) checkRefusal(ctx context.Context, fn poolmgr.Function, err e
 	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
 	case isAny(err, poolmgr.ErrOverloaded, poolmgr.ErrCannotStart, poolmgr.ErrLoadFailed, poolmgr.ErrUnknownEnvironment) && !errors.Is(err, context.Canceled):
 	case in.closing && errors.Is(err, poolmgr.ErrClosed):
+	case errors.Is(err, poolmgr.ErrQuota) && in.wasTold(fn.Tenant, func(q poolmgr.Quota) bool { return q.FailFast || q.MaxWaiters != 0 }):
+		in.reached[quotaDenied]++
 	case fn.ExistingOnly && isAny(err, poolmgr.ErrNoPod, poolmgr.ErrPodElsewhere):
 	default:
 		in.violate(7, "a request on %v, whose context says %v, failed with: %v", in, ctx.Err(), err)

@@ -19,6 +19,7 @@ type instance struct {
 	cfg     poolmgr.Config
 	envs    map[string]poolmgr.Environment // as last set, even if since removed
 	widest  map[string]int                 // the highest cap that each has had
+	capped  map[string]bool                // whether each has ever had one
 	manager poolmgr.Manager                // nil until New has returned
 	id      string                         // the latest
 
@@ -43,6 +44,7 @@ type instance struct {
 	loads     map[*function][]context.Context // the calls of the Specializer that are running
 	hasLoaded map[*function]bool              // it has loaded or adopted a pod for the function
 	tallies   map[topic][]time.Duration       // when each thing happened in the last minute
+	answers   map[string][]answer             // by tenant, oldest first
 }
 
 type unfit struct {
@@ -111,14 +113,14 @@ func (in *instance) ban(p *pod, guarantee int, why string) {
 func (w *world) newInstance(d dice) *instance {
 	in := &instance{
 		world: w, name: fmt.Sprint("#", len(w.instances)+1),
-		envs: map[string]poolmgr.Environment{}, widest: map[string]int{},
+		envs: map[string]poolmgr.Environment{}, widest: map[string]int{}, capped: map[string]bool{},
 		podFeed: w.cluster.Connect(), beatFeed: w.cluster.Connect(),
 		unfit: map[*pod]unfit{}, lost: map[*pod]moment{}, touches: map[*function]string{},
 		callers: map[*function][]*caller{}, loads: map[*function][]context.Context{},
-		hasLoaded: map[*function]bool{}, tallies: map[topic][]time.Duration{},
+		hasLoaded: map[*function]bool{}, tallies: map[topic][]time.Duration{}, answers: map[string][]answer{},
 	}
 	in.cfg = poolmgr.Config{
-		Backend: in, Specializer: in, Scope: scope, OnEvent: in.onEvent, Logger: slog.New(logCounter{in}),
+		Backend: in, Specializer: in, Quota: in.answerQuota, Scope: scope, OnEvent: in.onEvent, Logger: slog.New(logCounter{in}),
 		IdleTimeout:        oneOf(d, 2*time.Second, 10*time.Second, longestIdle),
 		ReapInterval:       oneOf(d, time.Second, 5*time.Second),
 		MaxFunctionTimeout: oneOf(d, shortestDrain, longestDrain, longestDrain),
@@ -163,6 +165,7 @@ func newEnvironment(d dice, name, template string) poolmgr.Environment {
 func (in *instance) define(env poolmgr.Environment) poolmgr.Environment {
 	in.envs[env.Name] = env
 	in.widest[env.Name] = max(in.widest[env.Name], orNone(env.MaxPods))
+	in.capped[env.Name] = in.capped[env.Name] || env.MaxPods != 0
 	return env
 }
 
@@ -260,6 +263,7 @@ func (in *instance) onEvent(event poolmgr.Event) {
 		return
 	}
 	in.log("%v reports %s removed: %s", in, e.Pod, e.Reason)
+	in.checkRemoval(e)
 	excuses := []poolmgr.Reason{poolmgr.ReasonIdle, poolmgr.ReasonLost}
 	if p := in.named[e.Pod]; p != nil && p.idledOnly == in && !slices.Contains(excuses, e.Reason) {
 		in.violate(3, "%v deleted %v as %s only %v after a lookup", in, p, e.Reason, p.gone.at-p.lookedUp.at)

@@ -45,6 +45,9 @@ func (in *instance) ask(f *function, c call, do func(context.Context, poolmgr.Fu
 	var err error
 	in.log("%v asks for %v", in, f)
 	me := in.joinQueue(f, c)
+	if f.Tenant != "" {
+		in.after(time.Nanosecond, func() { in.checkWaiters(f.Tenant) })
+	}
 	in.unlocked(func() { err = do(passed, fn) })
 	me.left = in.moment()
 	if in.crashed {

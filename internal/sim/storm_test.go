@@ -39,6 +39,7 @@ func (w *world) create(seed uint64) {
 		w.setLimits(f, oneOf(d, 0, 0, 1, 2), 1+d.IntN(3))
 		w.functions = append(w.functions, f)
 	}
+	w.addTenants()
 }
 
 func (w *world) setLimits(f *function, concurrency, maxPods int) {
@@ -65,6 +66,7 @@ var steps = []step{
 	{2, (*world).evict},
 	{3, (*world).setFloor},
 	{2, (*world).changeLimits},
+	{3, (*world).changeQuota},
 	{4, (*world).changeEnvironment},
 	{1, (*world).removeEnvironment},
 	{2, (*world).checkStats},
@@ -141,16 +143,22 @@ func (w *world) evict(in *instance, f *function) {
 }
 
 func (in *instance) evict(f *function, versions []string) {
-	in.log("%v evicts %s %v", in, f.Name, versions)
+	in.log("%v evicts %s:%s %v", in, f.Tenant, f.Name, versions)
 	matches := func(p *pod) bool {
-		return p.function != nil && p.function.Name == f.Name && (versions == nil || p.function.Version == f.Version)
+		return p.function != nil && p.function.Tenant == f.Tenant && p.function.Name == f.Name && (versions == nil || p.function.Version == f.Version)
 	}
 	for _, p := range in.pods {
 		if matches(p) {
 			in.reject(p)
 		}
 	}
-	in.unlocked(func() { in.manager.Evict(f.Name, versions...) })
+	in.unlocked(func() {
+		if f.Tenant == "" {
+			in.manager.Evict(f.Name, versions...)
+		} else {
+			_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: f.Tenant, Name: f.Name, Versions: versions}) // it may be closing
+		}
+	})
 	in.tell(matches)
 	in.forgive(func(t topic) bool { return t.function != nil && t.function.Name == f.Name })
 }

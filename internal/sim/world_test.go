@@ -36,6 +36,7 @@ type world struct {
 	madeUp       int           // how many names have been made up
 	outageEnded  time.Duration
 	outageBegan  time.Duration
+	quotas       map[string]poolmgr.Quota // the host's table, by tenant
 	functions    []*function
 	instances    []*instance
 	pods         []*pod // all that there ever were, oldest first
@@ -54,6 +55,8 @@ type pod struct {
 	name, address string
 	record        backend.Record
 	owners        []*member // oldest first
+	createdAt     time.Duration
+	adoptedAt     time.Duration // as a function's, lately
 	gone          moment
 	dying         bool // it has crashed or is terminating
 	stuck         bool // it is blocked or unready until something frees it
@@ -62,6 +65,7 @@ type pod struct {
 	forfeit       bool // it was used or adopted by an instance that was cut off and taken for dead
 
 	function  *function // set once a Specializer has been called
+	loadBegan time.Duration
 	listensAt time.Duration
 	touched   bool // a Specializer is running, or has done more than find it not listening
 	loaded    bool
@@ -69,6 +73,7 @@ type pod struct {
 
 	requests   []*request // those running now
 	leased     bool
+	firstUse   moment
 	lookedUp   moment
 	lookupBy   *instance
 	told       moment    // when the first thing happened that may make it drain
@@ -106,7 +111,9 @@ type limits struct {
 	concurrency, maxPods int
 }
 
-func (f *function) String() string { return f.Name + "/" + f.Version + "@" + f.Environment }
+func (f *function) String() string {
+	return f.Tenant + ":" + f.Name + "/" + f.Version + "@" + f.Environment
+}
 
 // loosest returns the widest limits that the function has been called with since a time.
 func (f *function) loosest(since time.Duration) (l limits) {
@@ -257,6 +264,14 @@ const (
 	besideBroken   = "cold starts beside a broken environment"
 	besideStuck    = "cold starts beside hanging deletes"
 	contestHeld    = "contests of two environments at a cap"
+
+	quotaFilled   = "pods that filled a tenant's quota"
+	quotaYielded  = "pods that only a tenant's quota can have taken"
+	quotaDenied   = "callers refused by a tenant's quota"
+	waitersFilled = "tenants with all the waiters that they may have"
+	labelsSeen    = "loads into a labelled pod"
+	lifeEnded     = "pods removed for their age"
+	turnAwaited   = "pods that a tenant got after another had had its turn"
 )
 
 var milestones = []string{
@@ -265,6 +280,7 @@ var milestones = []string{
 	untriedAtLimit, madeUpLoaded, typedNilGiven, keptFailing, keptDying, keptKilling, keptLogging,
 	deleteHung, quotaRefused, lifeCutShort, loopCleanedUp, lookupHeldUp, rejectedLeft, waitReported,
 	servedInOrder, besideHot, besideFlood, besideBurst, besideBroken, besideStuck, contestHeld,
+	quotaFilled, quotaYielded, quotaDenied, waitersFilled, labelsSeen, lifeEnded, turnAwaited,
 }
 
 type dice struct{ *rand.Rand }

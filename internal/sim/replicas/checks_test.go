@@ -21,6 +21,8 @@ type function struct {
 	evictions, evictedAt int
 }
 
+func (f *function) String() string { return f.Tenant + ":" + f.Name }
+
 type pod struct {
 	name     string
 	record   backend.Record
@@ -33,8 +35,11 @@ type pod struct {
 	strayed              bool // a late write changed its owner
 	closedWith           bool // an instance that was closing dropped it, perhaps as the last that was alive
 	lent                 bool // a replica has handed it out
+	crossed              bool // an instance with no Peers has had it as a function's
 	evictedAt            int  // when an eviction of it returned
 	usedAt, lookedUpAt   time.Duration
+	createdAt            time.Duration
+	vouchedAt            time.Duration // when a replica that had no excuse last handed it out
 }
 
 type request struct {
@@ -61,12 +66,13 @@ func (in *instance) land(call fake.Call, do func() error) error {
 	p.closedWith = p.closedWith || in.closing && !in.gentle && (call.Op == fake.OpDeletePod || call.Record.State == backend.StateDraining)
 	switch call.Op {
 	case fake.OpCreatePod:
-		p.record = call.Record
+		p.record, p.createdAt = call.Record, in.now()
 	case fake.OpUpdatePod:
 		if in.log("%v records %s as %s of %s: %s", in, p.name, call.Record.State, call.Record.Owner, call.Record.Details); p.record.Owner != call.Record.Owner {
 			in.reachMove(p, call.Record)
 		}
 		p.record = call.Record
+		p.crossed = p.crossed || p.record.Function != "" && !p.sharded()
 	case fake.OpDeletePod:
 		in.log("%v deletes %s", in, p.name)
 		in.checkDelete(p)
@@ -94,6 +100,9 @@ func (in *instance) onEvent(event poolmgr.Event) {
 	if e, ok := event.(poolmgr.PodRemoved); ok && !in.crashed && e.Function != "" {
 		in.log("%v reports %s removed: %s", in, e.Pod, e.Reason)
 		in.reached["pods removed as "+string(e.Reason)]++
+		if e.Reason == poolmgr.ReasonCap {
+			in.checkYield(in.pod(e.Pod))
+		}
 		if e.Reason == poolmgr.ReasonWrittenOff && in.gentle && !in.pod(e.Pod).strayed {
 			in.fail("%v wrote off %s, though nobody crashed or fell silent", in, e.Pod)
 		}
@@ -102,21 +111,25 @@ func (in *instance) onEvent(event poolmgr.Event) {
 
 func (in *instance) checkSpecialize(name string, fn poolmgr.Function) {
 	p, spec := in.pod(name), fn.Spec.(spec)
-	in.log("%v loads %s into %s", in, fn.Name, name)
+	in.log("%v loads %s into %s", in, spec.function, name)
 	switch {
 	case p.function != nil:
 		in.fail("%v specializes %s a second time", in, name)
-	case spec.by != in || spec.function.Name != fn.Name:
+	case spec.by != in || spec.function.Name != fn.Name || spec.function.Tenant != fn.Tenant:
 		in.fail("%v loads %s with the Spec that %v had for %s", in, fn.Name, spec.by, spec.function.Name)
 	}
 	p.function, p.loadedAt = spec.function, in.tick()
+	in.checkQuota(p)
+	if fn.Labels != "" && !p.gone && in.cluster.Labels(name).Own["plan"] != "free" {
+		in.fail("%v loads %v into %s, which lacks its labels", in, p.function, name)
+	}
 }
 
 // checkUse checks a pod that a call, begun at a tick, has just handed out.
 func (in *instance) checkUse(p *pod, f *function, began int) {
 	switch {
 	case p.function != f || !p.loaded:
-		in.fail("%v hands out %s, which has not loaded %s", in, p.name, f.Name)
+		in.fail("%v hands out %s, which has not loaded %s", in, p.name, f)
 	case p.gone && !p.harmed && in.now() > in.excusedUntil:
 		in.fail("%v hands out %s, which was deleted", in, p.name)
 	case in.peers != nil && p.evictedAt != 0 && p.evictedAt < began:
@@ -130,7 +143,9 @@ func (in *instance) checkUse(p *pod, f *function, began int) {
 	if in.peers != nil && !p.lent {
 		p.lent, f.session = true, p
 	}
-	p.usedAt = in.now()
+	if p.usedAt = in.now(); in.peers != nil && in.now() > in.excusedUntil {
+		p.vouchedAt = in.now()
+	}
 }
 
 func (in *instance) checkLease(p *pod, f *function) {
@@ -150,7 +165,7 @@ func (in *instance) checkLease(p *pod, f *function) {
 	case f.Concurrency != 0 && on(p) > f.Concurrency && !p.harmed:
 		in.fail("%s has %d requests at once", p.name, on(p))
 	case f.Concurrency*f.MaxPods != 0 && all > f.Concurrency*f.MaxPods && in.gentle:
-		in.fail("%s has %d requests at once", f.Name, all)
+		in.fail("%s has %d requests at once", f, all)
 	}
 	p.leased = true
 }
@@ -174,6 +189,8 @@ func (in *instance) checkRefusal(ctx context.Context, f *function, err error) {
 	case in.crashed, ctx.Err() != nil && is(ctx.Err()), in.closing && is(poolmgr.ErrClosed), f.Environment == "b" && is(poolmgr.ErrUnknownEnvironment):
 	case is(poolmgr.ErrPodElsewhere) && (in.mixed || !in.gentle):
 		in.reached[toldElsewhere]++
+	case is(poolmgr.ErrQuota) && f.Tenant != "":
+		in.reached[quotaDenied]++
 	case is(poolmgr.ErrLoadFailed) && !in.gentle, is(poolmgr.ErrCannotStart):
 	default:
 		in.fail("a call on %v, whose context says %v, failed with: %v", in, ctx.Err(), err)
@@ -187,9 +204,12 @@ const (
 	podGiven      = "warm pods given to a home that lacked their environment"
 	toldElsewhere = "callers told that the pod is elsewhere"
 	evictionEnded = "evictions that returned"
+	quotaFilled   = "pods that filled a tenant's quota"
+	quotaDenied   = "callers refused by a tenant's quota"
+	quotaYielded  = "pods that only a tenant's quota can have taken"
 )
 
 var milestones = []string{
-	movedInUse, crossedOver, podGiven, toldElsewhere, evictionEnded,
+	movedInUse, crossedOver, podGiven, toldElsewhere, evictionEnded, quotaFilled, quotaDenied, quotaYielded, "pods removed as expired",
 	"pods removed as written-off", "pods removed as failed-open", "pods removed as cap", "pods removed as idle", "pods removed as outdated",
 }

@@ -37,6 +37,7 @@ func TestReplicasKeepTheGuaranteesWhateverHappens(t *testing.T) {
 			w.create()
 			w.storm()
 			w.calm()
+			w.checkWholeQuota()
 			w.aftermath()
 		})
 		if w.violation != "" {
@@ -68,6 +69,7 @@ func (w *world) create() {
 		fn.Name, fn.Environment = fmt.Sprint("f", i, "-", w.random.IntN(100)), oneOf(w, "a", "a", "b")
 		w.functions = append(w.functions, &function{Function: fn})
 	}
+	w.addTenants()
 	for range 2 + w.random.IntN(2) {
 		w.start(true)
 	}
@@ -89,6 +91,8 @@ func (w *world) storm() {
 		step := func() { in.request(f, oneOf(w, w.upTo(time.Second), 30*time.Second)) }
 		if w.chance(0.1) {
 			step = func() { in.change(f) }
+		} else if w.chance(0.02) {
+			step = w.changeQuotas
 		} else if w.chance(0.07) && !w.gentle {
 			step = func() { in.fault(f) }
 		}
@@ -121,7 +125,7 @@ func (in *instance) change(f *function) {
 		in.evict(f)
 	case 5:
 		n := in.random.IntN(2)
-		in.log("%v sets the floor of %s to %d", in, f.Name, n)
+		in.log("%v sets the floor of %s to %d", in, f, n)
 		in.unlocked(func() { _ = in.manager.SetMinPods(fn, n) })
 	case 6:
 		env := in.environment(oneOf(in.world, "a", "b"))
@@ -186,13 +190,13 @@ func (in *instance) evict(f *function) {
 			pods = append(pods, p)
 		}
 	}
-	in.log("%v evicts %s", in, f.Name)
+	in.log("%v evicts %s", in, f)
 	f.evictions++
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
 	var err error
-	in.unlocked(func() { err = in.manager.EvictAndWait(ctx, poolmgr.Selector{Name: f.Name}) })
-	if in.log("%v has evicted %s: %v", in, f.Name, err); err == nil && !in.crashed {
+	in.unlocked(func() { err = in.manager.EvictAndWait(ctx, poolmgr.Selector{Tenant: f.Tenant, Name: f.Name}) })
+	if in.log("%v has evicted %s: %v", in, f, err); err == nil && !in.crashed {
 		in.reached[evictionEnded]++
 		f.evictions, f.evictedAt = f.evictions-1, in.tick()
 		for _, p := range pods {
@@ -219,7 +223,7 @@ func (in *instance) request(f *function, patience time.Duration) {
 func (in *instance) acquire(ctx context.Context, f *function) (end func(discard bool)) {
 	fn, began := f.Function, in.tick()
 	fn.Spec = spec{in, f}
-	in.log("%v asks for %s", in, f.Name)
+	in.log("%v asks for %s", in, f)
 	var (
 		lease *poolmgr.Lease
 		err   error
@@ -275,6 +279,7 @@ func (w *world) calm() {
 	for _, in := range w.those(func(in *instance) bool { return in.peers == nil }) {
 		in.close()
 	}
+	w.calmTenants()
 	w.sleep(time.Minute)
 	shards := 0
 	for _, in := range w.those((*instance).running) {
@@ -294,7 +299,7 @@ func (w *world) calm() {
 			for range max(f.Concurrency*f.MaxPods, 1) {
 				ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 				if end := in.acquire(ctx, f); end == nil {
-					w.fail("%v cannot have %s, long after the last fault", in, f.Name)
+					w.fail("%v cannot have %s, long after the last fault", in, f)
 				} else {
 					ends = append(ends, end)
 				}

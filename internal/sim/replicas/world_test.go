@@ -41,6 +41,7 @@ type world struct {
 	mixed  bool // some instances have no Peers
 	outage bool
 
+	quotas    map[string][]quota // the host's table, by tenant and oldest first
 	functions []*function
 	instances []*instance
 	pods      map[string]*pod
@@ -59,6 +60,7 @@ type instance struct {
 	conn    *fake.Backend
 	peers   *fake.Peers // nil if it has none
 
+	capped           bool
 	closing, crashed bool
 	frozen           chan struct{} // closed at the thaw
 	excusedUntil     time.Duration // its requests from before this may have been written off
@@ -130,7 +132,7 @@ func (w *world) start(peers bool) *instance {
 	in := &instance{world: w, name: fmt.Sprint("#", len(w.instances)+1), conn: w.cluster.Connect()}
 	w.instances = append(w.instances, in)
 	cfg := poolmgr.Config{
-		Backend: in.conn, Specializer: in, OnEvent: in.onEvent, Logger: slog.New(slog.NewTextHandler(in, nil)),
+		Backend: in.conn, Specializer: in, Quota: w.answerQuota, OnEvent: in.onEvent, Logger: slog.New(slog.NewTextHandler(in, nil)),
 		Environments: []poolmgr.Environment{w.environment("a"), w.environment("b")}[:oneOf(w, 1, 2, 2)],
 		IdleTimeout:  idleTimeout, ReapInterval: time.Second, HeartbeatTimeout: heartbeatTimeout,
 		MaxFunctionTimeout: oneOf(w, longestRequest, 2*longestRequest),
@@ -138,7 +140,7 @@ func (w *world) start(peers bool) *instance {
 		Handover:           w.chance(0.6),
 		KeepAlive:          oneOf[poolmgr.KeepAlive](w, nil, nil, nil, poolmgr.Adaptive{}),
 	}
-	if peers {
+	if in.capped = cfg.MaxPods != 0; peers {
 		in.peers = in.conn.Peers()
 		in.peers.SetDelay(oneOf(w, 0, time.Millisecond, 20*time.Millisecond))
 		cfg.Peers = in.peers
