@@ -152,12 +152,9 @@ func (r resource) patchRequest(name string, p patch) (*rest.Request, error) {
 	return r.client.Patch(types.JSONPatchType).Namespace(r.namespace).Resource(r.Resource).Name(name).Body(body), nil
 }
 
-// delete asks for a grace in seconds, unless that is 0. It can only shorten that of an earlier delete.
-func (r resource) delete(ctx context.Context, name string, only metav1.Preconditions, grace int64) error {
-	options := &metav1.DeleteOptions{Preconditions: &only}
-	if grace > 0 {
-		options.GracePeriodSeconds = &grace
-	}
+// delete asks for a grace in seconds, unless that is nil.
+func (r resource) delete(ctx context.Context, name string, only metav1.Preconditions, grace *int64) error {
+	options := &metav1.DeleteOptions{Preconditions: &only, GracePeriodSeconds: grace}
 	return r.request(http.MethodDelete).Name(name).Body(options).Do(quiet(ctx)).Error()
 }
 

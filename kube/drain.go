@@ -27,6 +27,21 @@ const (
 	stopSeconds = 5
 )
 
+// deleteGrace returns the seconds that DeletePod asks for, or nil to leave them to the pod. A kubelet
+// that has begun to stop a pod keeps to the first grace that it saw, which a runtime that ignores
+// SIGTERM uses up. So after an eviction only zero has an effect: the pod leaves the API at once,
+// and the kubelet goes on stopping it.
+func deleteGrace(pod *corev1.Pod) *int64 {
+	grace, err := strconv.ParseInt(pod.Annotations[keyDeleteGrace], 10, 32)
+	if err != nil {
+		return nil
+	}
+	if given := pod.DeletionGracePeriodSeconds; given != nil && *given > grace {
+		grace = 0
+	}
+	return &grace
+}
+
 // setGrace gives an evicted pod the time for its longest request, and notes that DeletePod may
 // ask for less. It leaves a template's own grace alone.
 func setGrace(pod *corev1.Pod, longest time.Duration) {

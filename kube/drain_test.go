@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -21,18 +22,18 @@ func TestTheGraceCoversTheLongestRequestUnlessTheTemplateHasItsOwn(t *testing.T)
 	for _, c := range []struct {
 		own             *int64
 		longest         time.Duration
-		evicted, delete int64
+		evicted, delete int64 // -1 for none
 	}{
 		{nil, time.Minute, 65, 5},
 		{nil, 1001 * time.Millisecond, 7, 5},
 		{nil, math.MaxInt64, 9223372042, 5},
-		{new(int64(0)), time.Minute, 0, 0},
-		{new(int64(65)), time.Minute, 65, 0},
+		{new(int64(0)), time.Minute, 0, -1},
+		{new(int64(65)), time.Minute, 65, -1},
 	} {
 		template := plain()
 		template.Pod.Spec.TerminationGracePeriodSeconds = c.own
 		pod := new(cluster).newPod(template, backend.CreateRequest{MaxFunctionTimeout: c.longest})
-		if evicted, deleted := *pod.Spec.TerminationGracePeriodSeconds, hintOf(pod).grace; evicted != c.evicted || deleted != c.delete {
+		if evicted, deleted := *pod.Spec.TerminationGracePeriodSeconds, *cmp.Or(deleteGrace(pod), new(int64(-1))); evicted != c.evicted || deleted != c.delete {
 			t.Errorf("%+v: the pod has %d s, and a delete asks for %d", c, evicted, deleted)
 		}
 	}

@@ -98,8 +98,8 @@ func TestWhatFormatOneRecordedDecodesWhole(t *testing.T) {
 			if diff := cmp.Diff(want, statusOf(&pod)); diff != "" || !podInScope(&pod, "default") {
 				t.Errorf("%s pod %s (-want +got):\n%s", name, pod.Name, diff)
 			}
-			if grace := hintOf(&pod).grace; grace != 0 {
-				t.Errorf("deleting %s pod %s would ask for %d s, want its own grace", name, pod.Name, grace)
+			if grace := hintOf(&pod).grace; grace != nil {
+				t.Errorf("deleting %s pod %s would ask for %d s, want its own grace", name, pod.Name, *grace)
 			}
 		}
 	}

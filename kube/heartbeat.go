@@ -91,7 +91,7 @@ func (c *cluster) DeleteHeartbeat(ctx context.Context, h backend.Heartbeat) erro
 		}
 	}
 	if err == nil {
-		err = c.leases.delete(ctx, lease.Name, metav1.Preconditions{UID: &lease.UID}, 0)
+		err = c.leases.delete(ctx, lease.Name, metav1.Preconditions{UID: &lease.UID}, nil)
 	}
 	if err = failure("delete heartbeat", h.Instance, err); err == nil || errors.Is(err, backend.ErrNotFound) {
 		c.hints.forgetLease(leaseName(h.Scope, h.Instance))

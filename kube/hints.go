@@ -2,7 +2,6 @@ package kube
 
 import (
 	"maps"
-	"strconv"
 	"sync"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -24,12 +23,11 @@ type hints struct {
 type podHint struct {
 	scope, version, owner string
 	state                 backend.State
-	grace                 int64 // the seconds that a delete asks for, or 0 to leave them to the pod
+	grace                 *int64 // see deleteGrace
 }
 
 func hintOf(pod *corev1.Pod) podHint {
-	grace, _ := strconv.ParseInt(pod.Annotations[keyDeleteGrace], 10, 32)
-	return podHint{pod.Labels[keyScope], pod.ResourceVersion, pod.Labels[keyInstance], backend.State(pod.Labels[keyState]), grace}
+	return podHint{pod.Labels[keyScope], pod.ResourceVersion, pod.Labels[keyInstance], backend.State(pod.Labels[keyState]), deleteGrace(pod)}
 }
 
 func (h podHint) meets(req backend.DeleteRequest) bool {

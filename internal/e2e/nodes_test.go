@@ -99,14 +99,19 @@ func TestAnEvictedPodFinishesItsRequestsAndThenGoes(t *testing.T) {
 		t.Run(fmt.Sprint(replicas, " replicas"), func(t *testing.T) {
 			s := newService(t, parallel(t), replicas, pool(kube.WithLoader(tiny(), e2e.LoaderImage), -1))
 			old, finish := s.pod("f"), s.begin("f")
-			must(t, s.ns.Do(http.MethodPost, "pods/"+old+"/eviction", map[string]any{
-				"apiVersion": "policy/v1", "kind": "Eviction", "metadata": map[string]string{"name": old},
-			}, nil))
+			must(t, tryEvict(s.ns, old))
 			e2e.Wait(t, "requests to go elsewhere", func() bool { return s.pod("f") != old })
 			finish()
 			waitGone(t, s.ns, old) // in much less than its grace of five minutes
 		})
 	}
+}
+
+func TestAnIdleEvictedPodGoesThoughItsRuntimeIgnoresSIGTERM(t *testing.T) {
+	s := newService(t, parallel(t), 1, pool(tiny("-ignore-sigterm"), -1))
+	idle := s.pod("f")
+	must(t, tryEvict(s.ns, idle))
+	waitGone(t, s.ns, idle) // in much less than its grace
 }
 
 // An outcome is one call of a load.

@@ -107,13 +107,19 @@ func TestADeleteShortensTheDefaultGraceAndNotATemplatesOwn(t *testing.T) {
 	for _, c := range []struct {
 		own              *int64
 		evicted, deleted int64 // with no eviction if that is 0
-	}{{nil, 0, 5}, {nil, 65, 5}, {new(int64(30)), 0, 30}, {new(int64(30)), 30, 30}} {
+	}{{nil, 0, 5}, {nil, 65, 0}, {new(int64(30)), 0, 30}, {new(int64(30)), 30, 30}} {
 		template := tiny()
 		template.Pod.Spec.NodeName = "absent" // so no kubelet ends the grace
 		template.Pod.Spec.TerminationGracePeriodSeconds = c.own
 		name := in.createWith(backend.CreateRequest{Template: template, MaxFunctionTimeout: time.Minute})
 		wantGrace := func(after string, want int64) {
-			pod, _ := findPod(ns, name)
+			pod, found := findPod(ns, name)
+			if !found || want == 0 {
+				if found != (want > 0) {
+					t.Errorf("after %s the pod exists: %v", after, found)
+				}
+				return
+			}
 			overdue := time.Since(pod.CreationTimestamp.Time).Seconds() >= float64(want) // the API server may then make it 1
 			if got := *pod.DeletionGracePeriodSeconds; got != want && (got != 1 || !overdue) {
 				t.Errorf("after %s the pod has %d s, want %d", after, got, want)
@@ -124,8 +130,9 @@ func TestADeleteShortensTheDefaultGraceAndNotATemplatesOwn(t *testing.T) {
 			wantGrace("an eviction", c.evicted)
 		}
 		in.delete(name)
-		wantGrace("a delete", c.deleted)
-		must(t, forceDelete(ns, name))
+		if wantGrace("a delete", c.deleted); c.deleted > 0 {
+			must(t, forceDelete(ns, name))
+		}
 	}
 }
 

@@ -28,6 +28,7 @@ import (
 func main() {
 	delay := flag.Duration("listen-after", 0, "wait this long before listening")
 	exit := flag.Int("exit", -1, "exit at once with this code")
+	stubborn := flag.Bool("ignore-sigterm", false, "run on until killed")
 	flag.Parse()
 	if *exit >= 0 {
 		os.Exit(*exit)
@@ -35,8 +36,9 @@ func main() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	go func() {
-		<-stop
-		os.Exit(0)
+		if <-stop; !*stubborn {
+			os.Exit(0)
+		}
 	}()
 	time.Sleep(*delay)
 
