@@ -1,7 +1,6 @@
 package kube
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -33,7 +32,11 @@ func TestTheGraceCoversTheLongestRequestUnlessTheTemplateHasItsOwn(t *testing.T)
 		template := plain()
 		template.Pod.Spec.TerminationGracePeriodSeconds = c.own
 		pod := new(cluster).newPod(template, backend.CreateRequest{MaxFunctionTimeout: c.longest})
-		if evicted, deleted := *pod.Spec.TerminationGracePeriodSeconds, *cmp.Or(deleteGrace(pod), new(int64(-1))); evicted != c.evicted || deleted != c.delete {
+		deleted := int64(-1)
+		if grace := hintOf(pod).grace; grace != nil {
+			deleted = *grace
+		}
+		if evicted := *pod.Spec.TerminationGracePeriodSeconds; evicted != c.evicted || deleted != c.delete {
 			t.Errorf("%+v: the pod has %d s, and a delete asks for %d", c, evicted, deleted)
 		}
 	}
