@@ -9,9 +9,13 @@ import (
 	"github.com/poolmgr/poolmgr/internal/backoff"
 )
 
-// markWidth is how many marks an environment has in flight. Hundreds would overflow the API
-// server's queue for the host, in which its heartbeat stands too.
-const markWidth = 64
+const (
+	// markWidth is how many marks an environment has in flight. Hundreds would overflow the API
+	// server's queue for the host, in which its heartbeat stands too.
+	markWidth = 64
+	// A burst begins when a mark has to wait, and ends when only burstTail are left.
+	burstTail = 8
+)
 
 var markPauses = backoff.Policy{First: 5 * time.Millisecond, Most: 500 * time.Millisecond}
 
@@ -20,6 +24,7 @@ type line struct {
 	slots      chan struct{} // has an element for each that is in flight
 	marks      int           // those, and the ones that wait
 	answeredAt time.Time     // of the latest
+	burst      bool
 }
 
 // Mark is an Update that a cold start waits for. It stands behind no other kind of call, sends no
@@ -72,6 +77,7 @@ func (w *Writer) join(environment string) *line {
 		w.lines[environment] = l
 	}
 	l.marks++
+	l.burst = l.burst || l.marks > markWidth
 	return l
 }
 
@@ -81,16 +87,17 @@ func (w *Writer) leave(environment string, l *line) {
 	switch l.marks--; l.marks {
 	case 0:
 		delete(w.lines, environment)
-	case markWidth:
+	case burstTail:
+		l.burst = false
 		w.staff(laneKey{Create, environment})
 		w.staff(laneKey{Update, environment})
 	}
 }
 
-// widthOf narrows a lane to one call while its environment's marks have to wait. They have callers,
+// widthOf narrows a lane to one call during its environment's burst. Marks have callers,
 // and the refill and the second writes that follow them would take most of the backend.
 func (w *Writer) widthOf(key laneKey) int {
-	if l := w.lines[key.environment]; l != nil && l.marks > markWidth && key.op != Delete {
+	if l := w.lines[key.environment]; l != nil && l.burst && key.op != Delete {
 		return 1
 	}
 	return width[key.op]

@@ -60,7 +60,7 @@ func TestMarksWaitTheirTurnForAsLongAsTheLineMoves(t *testing.T) {
 func TestABurstOfMarksSlowsOnlyItsOwnCreatesAndUpdatesAndStopsNone(t *testing.T) {
 	run(t, rand.New(rand.NewPCG(1, 1)), func(t *testing.T, r rig) {
 		r.answerAfter(time.Second)
-		defer r.burst(t.Context(), 4*64)() // some wait until 3 s
+		defer r.burst(t.Context(), 3*64)() // it lasts 3 s
 		r.collect(100 * time.Millisecond)
 		for _, env := range []string{"busy", "other"} {
 			for i := range 200 {
@@ -74,7 +74,7 @@ func TestABurstOfMarksSlowsOnlyItsOwnCreatesAndUpdatesAndStopsNone(t *testing.T)
 			t.Errorf("another environment's mark got %v after %v", err, time.Since(began))
 		}
 		// Each is a second's calls, by kind, of the busy environment and of the other.
-		for i, want := range [][2][3]int{{{1, 1, 8}, {64, 32, 8}}, {{1, 1, 8}, {64, 32, 8}}, {{1, 1, 8}, {64, 32, 8}}, {{64, 32, 8}, {8, 32, 8}}} {
+		for i, want := range [][2][3]int{{{1, 1, 8}, {32, 32, 8}}, {{1, 1, 8}, {32, 32, 8}}, {{1, 1, 8}, {32, 32, 8}}, {{32, 32, 8}, {32, 32, 8}}} {
 			var got [2][3]int
 			for _, result := range r.collect(time.Until(began.Add(time.Duration(i)*time.Second + 1500*time.Millisecond))) {
 				got[map[string]int{"other": 1}[result.Record.Environment]][result.Op]++

@@ -34,7 +34,7 @@ const (
 func (op Op) String() string { return [...]string{"create", "update", "delete"}[op] }
 
 // width is how many calls a lane has in flight.
-var width = [...]int{Create: 64, Update: 32, Delete: 8}
+var width = [...]int{Create: 32, Update: 32, Delete: 8}
 
 var retryPauses = backoff.Policy{First: 50 * time.Millisecond, Most: 4 * time.Second}
 

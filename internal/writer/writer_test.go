@@ -164,7 +164,7 @@ func TestAHangingLaneIsNoWiderThanItsWidthAndHoldsUpNoOther(t *testing.T) {
 	seeded.Run(t, 12, func(t *testing.T, random *rand.Rand) {
 		run(t, random, func(t *testing.T, r rig) {
 			op, n := Op(random.IntN(3)), 65+random.IntN(20)
-			hangs, width := [...]fake.Op{fake.OpCreatePod, fake.OpUpdatePod, fake.OpDeletePod}[op], [...]int{64, 32, 8}[op]
+			hangs, width := [...]fake.Op{fake.OpCreatePod, fake.OpUpdatePod, fake.OpDeletePod}[op], [...]int{32, 32, 8}[op]
 			hanging := make(chan string, 10*n)
 			r.fake.SetHook(func(ctx context.Context, call fake.Call, do func() error) error {
 				if call.Op != hangs || call.Name[0] != 'b' {
