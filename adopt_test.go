@@ -53,6 +53,37 @@ func TestASuccessorAdoptsWhatAClosingInstanceLeaves(t *testing.T) {
 	}
 }
 
+func TestTheHeartbeatGoesOnWhileASuccessorAdoptsManyPods(t *testing.T) {
+	for name, c := range map[string]struct {
+		adoption, least, most time.Duration
+		beats                 int
+	}{
+		"slowly":     {adoption: time.Second, least: 20 * time.Second, most: 22 * time.Second, beats: 4},
+		"not at all": {adoption: 5 * time.Second, least: 2 * time.Second, most: 3 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				a, b := w.start(handover), w.start(handover)
+				for i := range 640 {
+					a.call(numbered(i))
+				}
+				b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+					if call.Op == fake.OpUpdatePod {
+						time.Sleep(c.adoption)
+					}
+					return do()
+				})
+				pass(time.Minute) // a young instance beats more often
+				before := a.count(fake.OpRenewHeartbeat)
+				between(w, "closing", timed(a.close), c.least, c.most)
+				between(w, "heartbeats", a.count(fake.OpRenewHeartbeat)-before, c.beats, 7)
+				b.setHook(nil)
+				pass(time.Minute)
+			})
+		})
+	}
+}
+
 func TestTwoInstancesNeverAdoptTheSamePod(t *testing.T) {
 	inWorld(t, func(w *world) {
 		a, b, c := w.start(handover), w.start(handover), w.start(handover)

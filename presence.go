@@ -247,16 +247,37 @@ func (s *presence) call(step scope.Step) {
 	})
 }
 
+// outlastAdoptions waits while a successor has many pods still to adopt, which may take longer than
+// the heartbeat can pause. It returns false if the successor has stopped adopting.
+func (s *presence) outlastAdoptions() bool {
+	const few = 32
+	m := s.m
+	for progressAt, before := instant(0), int32(0); ; {
+		m.lock()
+		offered, successor := m.fleet.counts[podlife.Offered], m.leftovers.view.HasSuccessor()
+		m.mu.Unlock()
+		if offered <= few || !successor {
+			return true
+		}
+		if offered != before {
+			progressAt, before = m.clock(), offered
+		}
+		if m.clock() >= progressAt+farewellPatience || !sleep(m.ctx, leavePauses.First) {
+			return false
+		}
+	}
+}
+
 // leave ends the heartbeat, and reports whether the backend confirmed that it owned no pod. Then
 // it is deleted. Otherwise it is marked dead, so that peers need not wait for it to run out, but
 // only once a successor has stopped adopting, and a create that landed late has had a moment.
 func (s *presence) leave() (clean bool, err error) {
-	m := s.m
+	m, stalled := s.m, !s.outlastAdoptions()
 	s.stopBeating()
 	<-s.beatingDone
 	m.lock()
 	heartbeat, patience := s.heartbeat(), farewellPatience
-	if m.cfg.Handover && !m.leftovers.view.HasSuccessor() {
+	if stalled || m.cfg.Handover && !m.leftovers.view.HasSuccessor() {
 		patience = 0
 	}
 	m.mu.Unlock()
