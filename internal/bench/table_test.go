@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"log"
 	"math"
 	"os"
 	"runtime"
@@ -17,6 +18,12 @@ var (
 
 // TestMain prints the table after the benchmarks, and fails if a target was missed.
 func TestMain(m *testing.M) {
+	if namespace := os.Getenv("HOST_NAMESPACE"); namespace != "" {
+		if err := beStartingHost(namespace); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	code := m.Run()
 	if len(table) > 0 {
 		fmt.Println("\n| Work | Figure | Floor or peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")

@@ -21,8 +21,8 @@ type Request struct {
 	URI string
 	// Code is the answer's HTTP status.
 	Code int
-	// Received is when the server began it.
-	Received time.Time
+	// Received is when the server began it, and Answered when it was done.
+	Received, Answered time.Time
 }
 
 // String returns the verb and the resource, such as "patch pods".
@@ -83,11 +83,12 @@ func parseRequest(line []byte, namespace string) (Request, bool) {
 		ObjectRef                          struct{ Resource, Namespace, Name string }
 		ResponseStatus                     struct{ Code int }
 		RequestReceivedTimestamp           time.Time
+		StageTimestamp                     time.Time
 	}
 	if !bytes.Contains(line, []byte(namespace)) || json.Unmarshal(line, &e) != nil {
 		return Request{}, false
 	}
-	r := Request{e.Verb, e.ObjectRef.Resource, e.ObjectRef.Name, e.RequestURI, e.ResponseStatus.Code, e.RequestReceivedTimestamp}
+	r := Request{e.Verb, e.ObjectRef.Resource, e.ObjectRef.Name, e.RequestURI, e.ResponseStatus.Code, e.RequestReceivedTimestamp, e.StageTimestamp}
 	endOfWatch := e.Verb == "watch" && e.Stage == "ResponseComplete"
 	return r, e.UserAgent == "poolmgr" && e.ObjectRef.Namespace == namespace && !endOfWatch
 }
