@@ -29,7 +29,7 @@ var layers = map[string]struct {
 	"examples/minimal":      {own: ". backend fake"},
 	"examples/python":       {},
 	"examples/router":       {own: ". backend examples/python kube loader local metrics peers proxy", modules: "github.com/prometheus/client_golang k8s.io/api k8s.io/apimachinery"},
-	"examples/sandbox":      {own: ". examples/python loader local proxy"},
+	"examples/sandbox":      {own: ". backend examples/python kube loader local peers proxy", modules: "k8s.io/api k8s.io/apimachinery"},
 	"fake":                  {own: "backend internal/shrink internal/tail"},
 	"internal/agenda":       {passive: true, own: "internal/ranked"},
 	"internal/backoff":      {passive: true},
