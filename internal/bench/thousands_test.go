@@ -106,7 +106,7 @@ func BenchmarkThousandsAlone(b *testing.B) {
 	c, n := newCrowd(b), *poolSize
 	start := func() poolmgr.Manager { return c.start(nil) }
 	f, d := &fleet{crowd: c, hosts: []poolmgr.Manager{start()}}, newDirect(c)
-	var fill, cold, handover contest
+	var cold, handover contest
 	var peak, atRest []float64
 	heaps := func() {
 		p, r := c.startingHeap()
@@ -116,10 +116,16 @@ func BenchmarkThousandsAlone(b *testing.B) {
 		return c.measure(fmt.Sprintf("floor of %s, %d at a time", what, width), func() { work(width) })
 	}
 	widths := []int{*narrow, *wide}
+	var floorFills, fills times // the scheduler slows as the cluster fills, so those on an empty one are compared
+	for _, width := range widths {
+		floorFills = append(floorFills, floor("filling", d.fill, width))
+		d.empty()
+	}
 	for _, width := range widths {
 		d.empty()
-		fill.add(floor("filling", d.fill, width), f.fill())
+		fills = append(fills, f.fill())
 		heaps()
+		d.fill(*wide)
 		cold.add(floor("cold starts", d.mark, width), f.coldStarts())
 	}
 	for _, width := range widths {
@@ -129,7 +135,7 @@ func BenchmarkThousandsAlone(b *testing.B) {
 	f.fill()
 	heaps()
 
-	fill.report(fmt.Sprintf("Filling a pool of %d, against creating the pods", n), 1.25)
+	atMost(fmt.Sprintf("Filling a pool of %d, against creating the pods", n), fills[0], slices.Min(floorFills), 1.25)
 	cold.report(fmt.Sprintf("%d cold starts at once, against as many conditional writes", n), 1.25)
 	handover.report(fmt.Sprintf("Handing over %d pods, against two writes for each", 2*n), 1.5)
 	megabytes := func(work string, figure, against float64, target string, met bool) {
