@@ -224,7 +224,7 @@ func (l *leftovers) endHandover(clean bool) error {
 	for _, p := range slices.Collect(l.m.fleet.pods.Values()) {
 		if p.life.State() == podlife.Offered {
 			reason := ReasonHandedOver
-			if p.stateful() && successor && !clean && lost(p.record, p.info.Name, "was not adopted; do the other instances have room under their caps?") {
+			if p.stateful() && successor && !clean && lost(p.record, p.info.Name, "was not adopted; do the other instances have room under their caps, and are they of a release that knows its format?") {
 				reason = ReasonUnadopted
 			}
 			l.m.fleet.endOffer(p, reason)

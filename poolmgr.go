@@ -65,13 +65,14 @@ type Manager interface {
 	Evict(name string, versions ...string)
 
 	// EvictAndWait is Evict for the selected functions, and returns nil once no instance will hand
-	// out their pods again. Held leases may still be running. If the context ends first, the
-	// eviction goes on. The Selector must have a Tenant or a Name.
+	// out their pods again. Held leases may still be running. If the context ends first, or has
+	// ended already, the eviction goes on.
+	// The Selector must have a Tenant or a Name.
 	EvictAndWait(context.Context, Selector) error
 
 	// List returns the selected functions that have pods, sorted by tenant, name, version and
 	// environment. With [Config.Peers] it asks the backend for all of the scope's pods. Without,
-	// they are this instance's.
+	// they are this instance's. Pods that are draining are listed too, with that state.
 	List(context.Context, Selector) ([]Listing, error)
 
 	// Stats returns a snapshot. It takes time in proportion to the number of functions, which it

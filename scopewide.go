@@ -106,7 +106,7 @@ func (m *manager) checkOpen(ctx context.Context) error {
 	if m.closed {
 		return ErrClosed
 	}
-	return ctx.Err()
+	return nil
 }
 
 // evict starts an eviction: at the function's home, and at every instance for its floors, its
@@ -200,8 +200,8 @@ func (m *manager) List(ctx context.Context, s Selector) ([]Listing, error) {
 
 // listPods returns the scope's pods from the store, or without Peers the instance's own, and each function's home.
 func (m *manager) listPods(ctx context.Context) (pods []backend.Status, home func(key) string, err error) {
-	if err := m.checkOpen(ctx); err != nil {
-		return nil, nil, err
+	if err := m.checkOpen(ctx); err != nil || ctx.Err() != nil {
+		return nil, nil, cmp.Or(err, ctx.Err())
 	}
 	if r := m.replicas; r != nil {
 		var table shard.Table

@@ -428,3 +428,15 @@ func TestACallThatEndsWhileAQuotaIsAskedForKeepsNoPoolAwake(t *testing.T) {
 		w.wantPods("", 0)
 	})
 }
+
+func TestAnEvictionGoesOnThoughItsCallerHadLeftAlready(t *testing.T) {
+	aloneAndAsReplicas(t, plain, func(w *world, a, b, _ *instance) {
+		pod := a.call(of("t", session("s")))
+		ctx, cancel := context.WithCancel(w.Context())
+		cancel()
+		if err := b.EvictAndWait(ctx, poolmgr.Selector{Tenant: "t"}); err != nil {
+			wantError(w, err, context.Canceled)
+		}
+		w.wantExists(pod, false)
+	})
+}

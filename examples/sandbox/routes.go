@@ -44,7 +44,7 @@ func (s *service) routes() http.Handler {
 	})
 	mux.HandleFunc("GET /sessions/{id}/output", s.output)
 	mux.HandleFunc("DELETE /sessions/{id}", func(w http.ResponseWriter, r *http.Request) {
-		if err := s.end(s.session(r)); err != nil && !errors.Is(err, poolmgr.ErrInvalid) { // no session has an invalid id
+		if err := s.end(r.Context(), s.session(r)); err != nil && !errors.Is(err, poolmgr.ErrInvalid) { // no session has an invalid id
 			writeError(w, r, err)
 			return
 		}
@@ -99,14 +99,13 @@ func (s *service) open(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if ctx.Err() != nil { // the load goes on, but nobody will learn this id
-		err = errors.Join(err, s.end(fn))
+		_ = s.end(ctx, fn) // which goes on too
 	}
 	writeError(w, r, err)
 }
 
-// end has a context of its own, since EvictAndWait does nothing for a client that has gone.
-func (s *service) end(fn poolmgr.Function) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+func (s *service) end(ctx context.Context, fn poolmgr.Function) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	return s.manager.EvictAndWait(ctx, poolmgr.Selector{Tenant: fn.Tenant, Name: fn.Name})
 }
