@@ -112,6 +112,7 @@ func TestAFloorThatIsSentAgainBringsNoOldLimitsBack(t *testing.T) {
 		a, b, c := w.trio(poolmgr.Config{})
 		f := a.homed(limited("f", 0, 5))
 		must(w, b.SetMinPods(f, 1))
+		w.wantPods(f.Name, 1) // it does not wait for the home, which must hear of it first
 		f.Concurrency, f.MaxPods = 1, 1
 		c.acquire(f)
 		call := c.begin(f)
