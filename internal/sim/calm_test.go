@@ -104,14 +104,13 @@ func (in *instance) checkRecovery() {
 		}
 	}
 	if in.cfg.KeepAlive != nil { // it would keep pods for a long time
-		in.unlocked(func() {
+		in.drainBy(in.owns, func() {
 			in.manager.Evict("f")
 			in.manager.Evict("g")
 			for _, tenant := range tenants {
 				_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: tenant}) // checkLeft would notice
 			}
 		})
-		in.tell(in.owns)
 		in.forgive(func(t topic) bool { return t.function != nil })
 	}
 }

@@ -152,14 +152,13 @@ func (in *instance) evict(f *function, versions []string) {
 			in.reject(p)
 		}
 	}
-	in.unlocked(func() {
+	in.drainBy(matches, func() {
 		if f.Tenant == "" {
 			in.manager.Evict(f.Name, versions...)
 		} else {
 			_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: f.Tenant, Name: f.Name, Versions: versions}) // it may be closing
 		}
 	})
-	in.tell(matches)
 	in.forgive(func(t topic) bool { return t.function != nil && t.function.Name == f.Name })
 }
 
@@ -204,8 +203,9 @@ func (in *instance) setEnvironment(env poolmgr.Environment) {
 
 func (w *world) removeEnvironment(in *instance, f *function) {
 	w.log("%v removes %s", in, f.Environment)
-	w.unlocked(func() { _ = in.manager.RemoveEnvironment(f.Environment) }) // it may be gone already
-	w.tell(func(p *pod) bool { return p.record.Environment == f.Environment })
+	w.drainBy(func(p *pod) bool { return p.record.Environment == f.Environment }, func() {
+		_ = in.manager.RemoveEnvironment(f.Environment) // it may be gone already
+	})
 	in.forgiveEnvironment(f.Environment)
 	w.after(w.plan.between(time.Millisecond, 10*time.Second), func() {
 		if in.running() {

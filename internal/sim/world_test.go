@@ -154,6 +154,14 @@ func (w *world) preceded(m, start moment) bool {
 	return m.happened() && (m.tick < start.tick || m.at < w.now())
 }
 
+// drainBy makes a call that drains the matching pods. Its effects may be seen before it has
+// returned, and other pods may come to match while it runs.
+func (w *world) drainBy(matches func(*pod) bool, call func()) {
+	w.tell(matches)
+	w.unlocked(call)
+	w.tell(matches)
+}
+
 // tell notes a cause for the matching pods to drain.
 func (w *world) tell(matches func(*pod) bool) {
 	for _, p := range w.pods {
