@@ -210,14 +210,18 @@ func (h *homes) drop(s int) {
 	m, home := h.m, &h.shards[s]
 	var clocks []loan.Message
 	for _, p := range slices.Collect(home.pods.Values()) {
-		switch state := p.life.State(); {
-		case p.loans.shard == loan.Own:
-		case state == podlife.Adopting:
+		state := p.life.State()
+		if p.loans.shard == loan.Own {
+			continue
+		} else if state == podlife.Adopting {
 			m.fleet.forget(p)
-		case state == podlife.Serving, state == podlife.Draining && p.template == nil:
-			if clock, ok := p.loans.clock(); ok {
-				clocks = append(clocks, clock)
-			}
+			continue
+		}
+		// One that is being deleted needs a clock too, since the next holder may get there first.
+		if clock, ok := p.loans.clock(); ok {
+			clocks = append(clocks, clock)
+		}
+		if state == podlife.Serving || state == podlife.Draining && p.template == nil {
 			status := p.status
 			if seen, _ := format.DecodePod(status.Record.Details); seen.Term <= p.loans.term { // or the next holder has it already
 				status.Record = m.fleet.writer.Stored(p.writes)

@@ -454,3 +454,23 @@ func TestTheModeHoldsAfterAMove(t *testing.T) {
 		b.fails(inMode(f.Name, poolmgr.Stateful), poolmgr.ErrInvalid)
 	})
 }
+
+// Nobody has crashed, so the pod must not be kept, outside the limits, for requests that it cannot have.
+func TestAPodThatItsOldHomeIsSlowToDeleteGoesWithTheMove(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{})
+		f := a.homed(fn("f"))
+		w.loadsTake(time.Second)
+		call := b.begin(f)
+		abandoned := w.pods(f.Name)[0]
+		a.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+			if call.Op == fake.OpDeletePod && call.Name == abandoned {
+				time.Sleep(time.Second)
+			}
+			return do()
+		})
+		must(w, a.Close(w.Context()))
+		call.get().Release()
+		w.wantExists(abandoned, false)
+	})
+}
