@@ -269,7 +269,7 @@ func TestATableWriteThatFailsOrLandsLateLeavesEveryShardOneHolder(t *testing.T) 
 
 func TestADiscardThatCrossesAMoveReachesTheNewHome(t *testing.T) {
 	inWorld(t, func(w *world) {
-		a, b, _ := w.trio(poolmgr.Config{})
+		a, b, _ := w.trio(poolmgr.Config{IdleTimeout: time.Hour})
 		f := a.homed(fn("f"))
 		held := b.acquire(f)
 		pass(time.Second)
@@ -281,7 +281,7 @@ func TestADiscardThatCrossesAMoveReachesTheNewHome(t *testing.T) {
 		pass(500 * time.Millisecond)
 		held.Discard()
 		pass(time.Minute)
-		equal(w, "state", w.recordOf(held.Pod().Name).State, backend.StateDraining)
+		w.wantExists(held.Pod().Name, false)
 	})
 }
 
