@@ -76,6 +76,11 @@ type Code struct {
 	// values are UTF-8 with no NUL: at most 256 variables and 64 KiB. If the runtime or the sidecar
 	// does not know this field, as Fission's images do not, the load fails and says so.
 	Env map[string]string
+
+	// WebSocketEvents has the sidecar listen on the pod's 127.0.0.1:8000, for the calls that Fission's
+	// images make there when a WebSocket opens. Without it, the port is the function's to use. It has
+	// no effect in a pod with no sidecar, or with one from before this field.
+	WebSocketEvents bool
 }
 
 // String says where the code comes from and how many files and variables go with it.
@@ -116,7 +121,7 @@ func (c Code) pack(cfg Config) (*install.Manifest, [][]byte, error) {
 	m := &install.Manifest{
 		URL: c.URL, Size: int64(len(c.Bytes)), SHA256: c.SHA256,
 		KeepPacked: c.KeepPacked, StripTopFolder: c.StripTopFolder, FileName: c.FileName,
-		EntryPoint: c.EntryPoint, V1: c.Protocol == V1,
+		EntryPoint: c.EntryPoint, V1: c.Protocol == V1, WebSocketEvents: c.WebSocketEvents,
 		MaxBytes: cfg.MaxBytes, MaxFiles: cfg.MaxFiles,
 		Secrets: list(c.Secrets), Configs: list(c.Configs), Env: c.Env,
 	}

@@ -10,7 +10,8 @@
 //	-secrets  folder for secret files (default /secrets)
 //	-configs  folder for configuration files (default /configs)
 //
-// The runtime must see the folders at the same paths.
+// The runtime must see the folders at the same paths. For a function with Code.WebSocketEvents, the
+// sidecar also listens on 127.0.0.1:8000.
 package main
 
 import (

@@ -51,6 +51,9 @@ type Manifest struct {
 
 	// Env is secret. The first release would ignore it, so it takes a path of its own.
 	Env map[string]string `json:"env,omitempty"`
+
+	// WebSocketEvents is for the sidecar itself. One that ignores it still serves all but WebSockets.
+	WebSocketEvents bool `json:"webSocketEvents,omitempty"`
 }
 
 // A File is a secret or configuration file in the payload.

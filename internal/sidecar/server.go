@@ -9,6 +9,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -28,6 +29,8 @@ type Handler struct {
 	Folders install.Folders
 	// Logger is required. It gets no secret and nothing that the runtime said.
 	Logger *slog.Logger
+	// Listen opens the port for WebSocket events. The default is net.Listen.
+	Listen func(network, address string) (net.Listener, error)
 
 	receiving sync.Mutex  // Guards the code folder until used is set.
 	used      atomic.Bool // Set, under receiving, before anything is put in place.
@@ -110,7 +113,11 @@ func (h *Handler) install(ctx context.Context, body *bufio.Reader) (specialize.R
 	if err != nil {
 		return specialize.Request{}, err
 	}
-	return code.Install(ctx)
+	req, err := code.Install(ctx)
+	if err == nil && m.WebSocketEvents {
+		err = h.listenForEvents()
+	}
+	return req, err
 }
 
 // receive succeeds once in the sidecar's life. Its failures leave the pod untouched.
