@@ -1,5 +1,8 @@
-// Package runtimetest checks the loader against Fission's own runtimes, which are not part of this
-// project. Each test is skipped unless its variable names one:
+// Package runtimetest checks runtimes together with the loader. The example runtimes are tested
+// wherever python3 and node are installed.
+//
+// Fission's own runtimes are not part of this project. Each of their tests is skipped unless its
+// variable names one:
 //
 //	POOLMGR_E2E_NODE_IMAGE    an image of the node runtime
 //	POOLMGR_E2E_BINARY_IMAGE  an image of the binary runtime
