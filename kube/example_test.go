@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/kube"
@@ -32,6 +33,24 @@ func ExampleNew() {
 		log.Fatal(err)
 	}
 	defer manager.Close(ctx)
+}
+
+// UnmarshalStrict refuses a field that is unknown or repeated, which Unmarshal would drop.
+func ExampleTemplate_yaml() {
+	text := []byte(`
+spec:
+  containers:
+    - name: python
+      image: python-env:1
+      resources:
+        limits: {memory: 256Mi}
+`)
+	var template kube.Template
+	if err := yaml.UnmarshalStrict(text, &template.Pod); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(template.Pod.Spec.Containers[0].Resources.Limits.Memory())
+	// Output: 256Mi
 }
 
 func ExampleWithLoader() {

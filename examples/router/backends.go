@@ -1,17 +1,16 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"os/exec"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
-
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/examples/node"
 	"github.com/poolmgr/poolmgr/examples/python"
 	"github.com/poolmgr/poolmgr/kube"
 	"github.com/poolmgr/poolmgr/local"
@@ -20,6 +19,9 @@ import (
 func newBackend(opts options, log *slog.Logger) (backend.Backend, []poolmgr.Environment, error) {
 	switch opts.backend {
 	case "local":
+		if opts.shellTemplate+opts.pythonTemplate+opts.nodeTemplate != "" {
+			return nil, nil, errors.New("a pod template needs -backend=kube")
+		}
 		return localBackend(log)
 	case "kube":
 		return kubeBackend(opts)
@@ -43,44 +45,36 @@ func localBackend(log *slog.Logger) (backend.Backend, []poolmgr.Environment, err
 			Env:     []string{"RUNTIME=" + python.Runtime},
 		}})
 	}
+	// So may node. One that cannot require an ES module is too old.
+	if path, err := exec.Command("node", "-p", "process.features.require_module ? process.execPath : process.exit(1)").Output(); err == nil {
+		environments = append(environments, poolmgr.Environment{Name: "node", Eager: true, Template: local.Template{
+			Command: node.Command(strings.TrimSpace(string(path))),
+		}})
+	}
 	pods, err := local.New(local.Config{Logger: log})
 	return pods, environments, err
 }
 
 func kubeBackend(opts options) (backend.Backend, []poolmgr.Environment, error) {
 	var environments []poolmgr.Environment
-	add := func(name, image string, command ...string) {
-		if image != "" {
-			template := kube.WithLoader(podTemplate(image, command), opts.loaderImage)
-			environments = append(environments, poolmgr.Environment{Name: name, Eager: true, Template: template})
+	for _, env := range []struct {
+		name, file, image string
+		command           []string
+	}{
+		{"shell", opts.shellTemplate, opts.shellImage, []string{"/router", shellRuntimeArg}},
+		{"python", opts.pythonTemplate, opts.pythonImage, nil},
+		{"node", opts.nodeTemplate, opts.nodeImage, nil},
+	} {
+		if env.file == "" && env.image == "" {
+			continue
 		}
+		template, err := podTemplate(env.file, env.image, env.command)
+		if err != nil {
+			return nil, nil, fmt.Errorf("-%s-template: %w", env.name, err)
+		}
+		template = kube.WithLoader(template, opts.loaderImage)
+		environments = append(environments, poolmgr.Environment{Name: env.name, Eager: true, Template: template})
 	}
-	add("shell", opts.shellImage, "/router", shellRuntimeArg)
-	add("python", opts.pythonImage)
 	pods, err := kube.New(kube.Config{Namespace: opts.namespace, Services: opts.services})
 	return pods, environments, err
-}
-
-// podTemplate meets the "restricted" Pod Security level.
-func podTemplate(image string, command []string) kube.Template {
-	return kube.Template{Pod: corev1.PodTemplateSpec{Spec: corev1.PodSpec{
-		SecurityContext: &corev1.PodSecurityContext{
-			RunAsNonRoot:   new(true),
-			RunAsUser:      new(int64(10001)),
-			SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
-		},
-		Containers: []corev1.Container{{
-			Name:    "runtime",
-			Image:   image,
-			Command: command,
-			Resources: corev1.ResourceRequirements{
-				Requests: corev1.ResourceList{"cpu": resource.MustParse("10m"), "memory": resource.MustParse("32Mi")},
-				Limits:   corev1.ResourceList{"memory": resource.MustParse("256Mi")},
-			},
-			SecurityContext: &corev1.SecurityContext{
-				AllowPrivilegeEscalation: new(false),
-				Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
-			},
-		}},
-	}}}
 }

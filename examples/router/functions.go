@@ -20,7 +20,7 @@ import (
 )
 
 // extensions says which files each environment runs.
-var extensions = map[string]string{"shell": ".sh", "python": ".py"}
+var extensions = map[string][]string{"shell": {".sh"}, "python": {".py"}, "node": {".js", ".mjs", ".cjs"}}
 
 // A folder holds one function in each file.
 type folder struct {
@@ -70,17 +70,19 @@ func (f *folder) find(name string) (poolmgr.Function, error) {
 		return poolmgr.Function{}, proxy.ErrNotFound
 	}
 	for _, env := range f.environments {
-		path := filepath.Join(f.dir, name+extensions[env.Name])
-		info, err := os.Stat(path) // follows links, which is what the files of a ConfigMap are
-		if err != nil || !info.Mode().IsRegular() {
-			f.files.Delete(path)
-			continue
+		for _, ext := range extensions[env.Name] {
+			path := filepath.Join(f.dir, name+ext)
+			info, err := os.Stat(path) // follows links, which is what the files of a ConfigMap are
+			if err != nil || !info.Mode().IsRegular() {
+				f.files.Delete(path)
+				continue
+			}
+			file, err := f.read(path, info)
+			if err != nil {
+				return poolmgr.Function{}, err
+			}
+			return poolmgr.Function{Name: name, Version: file.version, Environment: env.Name, Spec: file}, nil
 		}
-		file, err := f.read(path, info)
-		if err != nil {
-			return poolmgr.Function{}, err
-		}
-		return poolmgr.Function{Name: name, Version: file.version, Environment: env.Name, Spec: file}, nil
 	}
 	return poolmgr.Function{}, proxy.ErrNotFound
 }
@@ -115,10 +117,10 @@ func (f *folder) list(log *slog.Logger) ([]string, error) {
 		ext := filepath.Ext(entry.Name())
 		switch fn, err := f.find(strings.TrimSuffix(entry.Name(), ext)); {
 		case err == proxy.ErrNotFound:
-			log.Warn("not served: a function is a .sh file, or a .py file if there is a Python", "file", entry.Name())
+			log.Warn("not served: a function is a .sh file, a .py file if there is a Python, or a .js, .mjs or .cjs file if there is a recent Node", "file", entry.Name())
 		case err != nil:
 			log.Warn("not served", "file", entry.Name(), "error", err)
-		case extensions[fn.Environment] != ext:
+		case fn.Spec.(*file).info.Name() != entry.Name():
 			log.Warn("not served: another file has its name", "file", entry.Name())
 		default:
 			names = append(names, url.PathEscape(fn.Name))

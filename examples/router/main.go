@@ -1,5 +1,5 @@
-// Command router serves each .sh and .py file of a folder as a function at /NAME, from warm
-// processes on this machine or from warm pods on Kubernetes. From the root of the repository:
+// Command router serves each shell, Python and Node file of a folder as a function at /NAME, from
+// warm processes on this machine or from warm pods on Kubernetes. From the root of the repository:
 //
 //	go run ./examples/router
 //

@@ -142,6 +142,7 @@ func TestWithOnlyAShellItServesHelloFromAWarmProcess(t *testing.T) {
 	})
 	p.await("curl " + p.url + "/hello\n")
 	p.await(`not served.*greet.py`)
+	p.await(`not served.*count.mjs`)
 	p.expect("/hello", "200 Hello from a warm shell! You sent GET /")
 	p.expect("/hello/a/b", "200 Hello from a warm shell! You sent GET /a/b")
 	p.await(`cold start function=hello .* took=\d\S+s waited=0s`)
@@ -162,6 +163,14 @@ func TestItServesPythonWhereThereIsOne(t *testing.T) {
 		t.Skip("there is no python3")
 	}
 	start(t, command(t.TempDir())).expect("/greet?name=Ada", "200 Hello, Ada, from Python!")
+}
+
+func TestItServesNodeWhereThereIsOne(t *testing.T) {
+	t.Parallel()
+	if exec.Command("node", "-e", "process.exit(process.features.require_module ? 0 : 1)").Run() != nil {
+		t.Skip("there is no recent node")
+	}
+	start(t, command(t.TempDir())).expect("/count?to=2", "200 1 from Node\n2 from Node")
 }
 
 func TestItServesWhatTheFolderHoldsNow(t *testing.T) {
@@ -224,6 +233,8 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		"-admin-addr":         {"-admin-addr", "no-port"},
 		"Scope":               {"-scope", "Not A Scope"},
 		"unexpected argument": {"stray"},
+		"-node-template":      {"-backend", "kube", "-node-template", "no-such-file"},
+		"needs -backend=kube": {"-python-template", "examples/router/template.yaml"},
 	} {
 		if output, err := command(t.TempDir(), args...).CombinedOutput(); err == nil || !strings.Contains(string(output), want) {
 			t.Errorf("%q: %v, %s; want a failure that names %s", args, err, output, want)
