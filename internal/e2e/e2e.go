@@ -35,6 +35,7 @@ import (
 const (
 	TinyImage   = "localhost/poolmgr-tiny:1"
 	PythonImage = "localhost/poolmgr-python:1"
+	NodeImage   = "localhost/poolmgr-node:1"
 	LoaderImage = "localhost/poolmgr-loader:1"
 	RouterImage = "localhost/poolmgr-router:1"
 	// These two are internal/e2e/host, built with this release and with the first.
