@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
 )
@@ -53,6 +54,27 @@ func (l *Lease) end(discard bool) {
 	case discard || !l.pod.function.releaseWarm(l, l.manager.clock()):
 		l.manager.release(l, discard)
 	}
+}
+
+// Linger returns how long after it was sent a request whose caller has left should still hold the
+// lease, if the pod has not answered. Most runtimes work on, so to end the lease sooner lets the pod
+// run more than its Concurrency. It is [Config.MaxFunctionTimeout] for a function that has such a
+// limit, and otherwise zero.
+func (l *Lease) Linger() time.Duration {
+	if l.empty() || !l.limited() {
+		return 0
+	}
+	return l.manager.cfg.MaxFunctionTimeout
+}
+
+func (l *Lease) limited() bool {
+	if l.loan != nil {
+		return !l.loan.loan.Standing
+	}
+	f := l.pod.function
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.limits.concurrency != 0
 }
 
 // Done returns a channel that is closed when the pod is lost: it failed, it was deleted from

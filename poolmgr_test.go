@@ -137,6 +137,7 @@ func TestMisuseDoesNothingOrGetsAnError(t *testing.T) {
 			l.Discard()
 			must(w, l.Err())
 			equal(w, "address", l.Address()+l.Pod().Name, "")
+			equal(w, "linger", l.Linger(), 0)
 		}
 		var noContext context.Context
 		_, err := m.Acquire(noContext, fn("f"))

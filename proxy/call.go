@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -30,35 +31,50 @@ var (
 
 // A call is one request's way to a response, through as many pods as it takes.
 type call struct {
-	manager poolmgr.Manager
-	conns   *connPool
-	target  Target
+	manager  poolmgr.Manager
+	conns    *connPool
+	onResult func(context.Context, Result)   // may be nil
+	interim  func(status int, h http.Header) // passes on a 1xx answer; may be nil
+	target   Target
 
-	url  url.URL
-	body requestBody
+	url          url.URL
+	body         requestBody
+	http2, grpc  bool
+	grpcDeadline time.Time // zero if there is none
 
-	ctx     context.Context // ends with the caller's, at the timeout, and when the call does
+	caller  context.Context
+	ctx     context.Context // ends with the caller's, at a timeout, and when the call does
 	cancel  context.CancelCauseFunc
-	timeout *time.Timer // nil if there is none
+	timeout *time.Timer                // nil if there is none
+	idle    atomic.Pointer[time.Timer] // nil unless Target.StreamIdleTimeout is running
+
+	began     time.Time
+	result    Result
+	exchange  *exchange // set once the response has begun
+	lingering bool      // an exchange has kept the lease
 }
 
-func (c *call) route(m poolmgr.Manager, route func(*http.Request) (Target, error), conns *connPool, r *http.Request) (err error) {
-	if m == nil || route == nil {
-		return fmt.Errorf("%w: Manager and Route are required", errHost)
+// route finds the call's Target. If it fails, the call is over.
+func (c *call) route(route func(*http.Request) (Target, error), r *http.Request) (err error) {
+	c.caller, c.began = r.Context(), time.Now()
+	if c.manager == nil || route == nil {
+		err = errors.New("both Manager and Route are required")
+	} else {
+		c.target, err = route(r)
 	}
-	c.manager, c.conns = m, conns
-	if c.target, err = route(r); err != nil {
-		return fmt.Errorf("%w: %w", errHost, err)
+	if err != nil {
+		err = fmt.Errorf("%w: %w", errHost, err)
+		c.report(err)
 	}
-	return nil
+	return err
 }
 
 // do sends out, which it may change. If it succeeds, the response's body ends the call.
 func (c *call) do(out *http.Request) (res *http.Response, err error) {
-	c.ctx, c.cancel = context.WithCancelCause(out.Context())
+	c.ctx, c.cancel = context.WithCancelCause(c.caller)
 	defer func() {
 		if res == nil {
-			c.end()
+			c.end(err)
 		}
 	}()
 	if err := c.prepare(out); err != nil {
@@ -68,22 +84,37 @@ func (c *call) do(out *http.Request) (res *http.Response, err error) {
 		c.timeout = time.AfterFunc(timeout, func() { c.cancel(errTimeout) })
 	}
 	for pods := 1; ; pods++ {
-		lease, err := c.manager.Acquire(c.ctx, c.target.Function)
+		lease, err := c.acquire(out)
 		if err != nil {
-			if c.ctx.Err() != nil {
-				return nil, fmt.Errorf("proxy: %w (%v)", c.interruption(), err) // err says what it was waiting for
-			}
 			return nil, err
 		}
 		pod := lease.Pod()
-		res, err := c.send(lease, podKey{pod.Name, pod.Address}, out)
+		c.result.Pod = pod.Name
+		res, err := c.send(lease, podKey{pod.Name, pod.Address, c.http2}, out)
 		if err == nil {
 			return res, nil
 		}
-		if lease.Release(); !errors.Is(err, errBadPod) || c.ctx.Err() != nil || pods == maxPods {
+		if !c.lingering {
+			lease.Release()
+		}
+		if !errors.Is(err, errBadPod) || c.ctx.Err() != nil || pods == maxPods {
 			return nil, c.wrap(pod.Name, err)
 		}
 	}
+}
+
+func (c *call) acquire(out *http.Request) (*poolmgr.Lease, error) {
+	// An HTTP/1 server notices that its client has left only once the body has been read.
+	if c.body.source != nil && c.body.invited == nil && out.ProtoMajor < 2 {
+		defer time.AfterFunc(watchAfter, c.body.start).Stop()
+	}
+	asked := time.Since(c.began)
+	lease, err := c.manager.Acquire(c.ctx, c.target.Function)
+	c.result.Wait += time.Since(c.began) - asked
+	if err != nil && c.ctx.Err() != nil {
+		return nil, fmt.Errorf("proxy: %w (%v)", c.interruption(), err) // err says what it was waiting for
+	}
+	return lease, err
 }
 
 // send tries the pod's idle connections and then a new one, until the request may have left.
@@ -91,6 +122,9 @@ func (c *call) send(lease *poolmgr.Lease, pod podKey, out *http.Request) (*http.
 	for {
 		if c.ctx.Err() != nil {
 			return nil, c.interruption()
+		}
+		if err := c.passDeadline(out.Header); err != nil {
+			return nil, err
 		}
 		conn := c.conns.take(pod)
 		reused := conn != nil
@@ -114,6 +148,7 @@ func (c *call) send(lease *poolmgr.Lease, pod podKey, out *http.Request) (*http.
 func (c *call) connect(lease *poolmgr.Lease, pod podKey) (*conn, error) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
+	began := time.Now()
 	go func() {
 		await(ctx, lease, func() { lease.Report(poolmgr.Silent) })
 		cancel()
@@ -127,7 +162,12 @@ func (c *call) connect(lease *poolmgr.Lease, pod podKey) (*conn, error) {
 	case err == nil:
 		return conn, nil
 	case c.ctx.Err() != nil:
+		if errors.Is(err, errNoHTTP2) { // it took the connection, and said nothing
+			c.giveUp(lease, time.Since(began) >= poolmgr.SilentAfter)
+		}
 		return nil, c.interruption()
+	case errors.Is(err, errNoHTTP2) && lease.Err() == nil:
+		return nil, err // any client can ask for gRPC, so this must cost no pod
 	}
 	return nil, c.unsent(lease, err)
 }
@@ -142,6 +182,14 @@ func await(ctx context.Context, lease *poolmgr.Lease, silent func()) {
 			return
 		case <-ticks:
 		}
+	}
+}
+
+// giveUp tells the Manager that the call was interrupted while its pod owed it an answer. A client
+// with less patience than the timeout counts too, if the pod was silent for a while.
+func (c *call) giveUp(lease *poolmgr.Lease, silent bool) {
+	if silent || errors.Is(c.interruption(), context.DeadlineExceeded) {
+		lease.Report(poolmgr.TimedOut)
 	}
 }
 
@@ -179,10 +227,10 @@ func (c *call) awaitCause(lease *poolmgr.Lease, patience time.Duration) {
 	}
 }
 
-// interruption says why the call's context ended. It wraps the context's error or errTimeout.
+// interruption says why the call's context ended. It wraps the context's error, errTimeout or errIdle.
 func (c *call) interruption() error {
 	err, cause := c.ctx.Err(), context.Cause(c.ctx)
-	if cause == errTimeout || errors.Is(cause, err) {
+	if cause == errTimeout || cause == errIdle || errors.Is(cause, err) {
 		return cause
 	}
 	return fmt.Errorf("%w: %w", err, cause)
@@ -198,12 +246,35 @@ func (c *call) liftTimeout() {
 	}
 }
 
-func (c *call) end() {
+// watchIdleness starts Target.StreamIdleTimeout, or restarts it.
+func (c *call) watchIdleness() {
+	if limit := c.target.StreamIdleTimeout; limit > 0 {
+		c.setIdle(time.AfterFunc(limit, func() { c.cancel(errIdle) }))
+	}
+}
+
+func (c *call) setIdle(timer *time.Timer) {
+	if old := c.idle.Swap(timer); old != nil {
+		old.Stop()
+	}
+}
+
+// moved notes that data has passed.
+func (c *call) moved() {
+	if timer := c.idle.Load(); timer != nil {
+		timer.Reset(c.target.StreamIdleTimeout)
+	}
+}
+
+// end is called once, with nil if all went well.
+func (c *call) end(err error) {
 	c.liftTimeout()
+	c.setIdle(nil)
 	c.cancel(nil)
 	if c.body.pending() {
 		go c.body.source.Close() // a server's body waits for its client
 	} else if c.body.source != nil {
 		c.body.source.Close()
 	}
+	c.report(err)
 }

@@ -16,28 +16,32 @@ import (
 const (
 	// dialTimeout lets a connection be attempted three times before a pod counts as unreachable.
 	dialTimeout = 5 * time.Second
-	// maxIdle is less than common servers keep an idle connection, which is 2 seconds or more. A
-	// request that crossed the server's goodbye on the wire could not be sent again.
-	maxIdle = time.Second
 	// maxHeadBytes bounds the status lines and headers of one response.
 	maxHeadBytes = 1 << 20
 )
 
 // A podKey has the pod's name in it because addresses are reused.
-type podKey struct{ name, address string }
+type podKey struct {
+	name, address string
+	http2         bool
+}
 
-// A conn is a connection to a pod that serves one exchange at a time. Package http speaks on it,
-// and it keeps track of what that does not tell: whether a request has left.
+// A conn is a connection to a pod that serves one exchange at a time, even with HTTP/2. Package
+// http speaks on it, and it keeps track of what that does not tell: whether a request has left.
 type conn struct {
 	net.Conn
 	client    *http.ClientConn
 	pod       podKey
 	idleSince time.Time
+	answers   int             // the responses that have begun on it
+	idled     time.Duration   // before its present exchange
 	life      context.Context // ends when it is closed
 	end       context.CancelFunc
 
-	wrote atomic.Bool // a byte of this exchange's request has left
-	broke atomic.Bool // the pod or the network has spoiled it
+	wrote     atomic.Bool // a byte of this exchange's request has left
+	broke     atomic.Bool // the pod or the network has spoiled it
+	hungUp    atomic.Bool // the pod closed it first
+	blankLine atomic.Bool // the last bytes read may be the end of a head
 }
 
 func dial(ctx context.Context, pod podKey, address string) (c *conn, err error) {
@@ -46,15 +50,27 @@ func dial(ctx context.Context, pod podKey, address string) (c *conn, err error) 
 		return nil, err
 	}
 	c.life, c.end = context.WithCancel(context.Background())
-	transport := &http.Transport{
-		DialContext:        func(context.Context, string, string) (net.Conn, error) { return c, nil },
-		DisableCompression: true, MaxResponseHeaderBytes: maxHeadBytes,
+	transport := &http.Transport{DisableCompression: true, MaxResponseHeaderBytes: maxHeadBytes}
+	if pod.http2 {
+		err = c.startHTTP2(ctx, transport, address)
+	} else {
+		err = c.start(ctx, transport, address, c)
 	}
-	if c.client, err = transport.NewClientConn(ctx, "http", address); err != nil {
+	if err != nil {
 		c.Close()
 	}
 	return c, err
 }
+
+// start has package http speak on wire.
+func (c *conn) start(ctx context.Context, transport *http.Transport, address string, wire net.Conn) (err error) {
+	transport.DialContext = func(context.Context, string, string) (net.Conn, error) { return wire, nil }
+	c.client, err = transport.NewClientConn(ctx, "http", address)
+	return err
+}
+
+// spoiled reports whether a request that failed before it left did so because of the connection.
+func (c *conn) spoiled() bool { return c.broke.Load() || c.pod.http2 && c.client.Available() == 0 }
 
 // ourFault reports whether a dial failed for want of something on this side.
 func ourFault(err error) bool {
@@ -70,7 +86,9 @@ func (c *conn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	if c.life.Err() == nil && (err != nil || !c.wrote.Load()) {
 		c.broke.Store(true)
+		c.hungUp.Store(err != nil)
 	}
+	c.blankLine.Store(n < 3 || string(p[n-3:n]) == "\n\r\n" || string(p[n-2:n]) == "\n\n")
 	return n, err
 }
 
@@ -89,9 +107,9 @@ func (c *conn) Write(p []byte) (int, error) {
 
 // ReadFrom passes a request's body on with a buffer from the pool.
 func (c *conn) ReadFrom(r io.Reader) (int64, error) {
-	buf := copyBuffers.Get()
+	buf := copyBuffers.Get().(*[copyBufferSize]byte)
 	defer copyBuffers.Put(buf)
-	return io.CopyBuffer(struct{ io.Writer }{c}, r, buf)
+	return io.CopyBuffer(struct{ io.Writer }{c}, r, buf[:])
 }
 
 func (c *conn) Close() error {
@@ -99,68 +117,6 @@ func (c *conn) Close() error {
 	return c.Conn.Close()
 }
 
-// A connPool keeps idle connections. It has no limit on their number: there are never more than
-// were in use at once a moment ago. The zero value is ready.
-type connPool struct {
-	mu       sync.Mutex
-	idle     map[podKey][]*conn // oldest first
-	sweeping bool               // a sweep is due
-}
+const copyBufferSize = 32 << 10
 
-// take returns the pod's most recently used connection that is still sound, or nil.
-func (p *connPool) take(pod podKey) *conn {
-	for {
-		p.mu.Lock()
-		idle := p.idle[pod]
-		if len(idle) == 0 {
-			p.mu.Unlock()
-			return nil
-		}
-		c := idle[len(idle)-1]
-		p.idle[pod] = slices.Delete(idle, len(idle)-1, len(idle))
-		p.mu.Unlock()
-		if time.Since(c.idleSince) < maxIdle && c.client.Available() > 0 {
-			return c
-		}
-		c.Close()
-	}
-}
-
-func (p *connPool) put(c *conn) {
-	c.wrote.Store(false)
-	c.broke.Store(false)
-	c.idleSince = time.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.idle == nil {
-		p.idle = map[podKey][]*conn{}
-	}
-	p.idle[c.pod] = append(p.idle[c.pod], c)
-	if !p.sweeping {
-		p.sweeping = true
-		time.AfterFunc(maxIdle, p.sweep)
-	}
-}
-
-// sweep closes the connections that have been idle too long, and comes back while any are left.
-func (p *connPool) sweep() {
-	var old []*conn
-	p.mu.Lock()
-	for pod, idle := range p.idle {
-		n := 0
-		for n < len(idle) && time.Since(idle[n].idleSince) >= maxIdle {
-			n++
-		}
-		old = append(old, idle[:n]...)
-		if p.idle[pod] = slices.Delete(idle, 0, n); n == len(idle) {
-			delete(p.idle, pod)
-		}
-	}
-	if p.sweeping = len(p.idle) > 0; p.sweeping {
-		time.AfterFunc(maxIdle, p.sweep)
-	}
-	p.mu.Unlock()
-	for _, c := range old {
-		c.Close()
-	}
-}
+var copyBuffers = sync.Pool{New: func() any { return new([copyBufferSize]byte) }}

@@ -17,12 +17,20 @@ var (
 	errHost        = errors.New("proxy: cannot route the request")
 	errRequestBody = errors.New("cannot read the request's body")
 	errTimeout     = fmt.Errorf("the request's timeout passed: %w", context.DeadlineExceeded)
+	errIdle        = fmt.Errorf("the stream was idle for its Target.StreamIdleTimeout: %w", context.DeadlineExceeded)
 )
 
 // WriteError is the default for [Handler.ErrorHandler]. It answers with the error's [Status] and
 // that status's standard text, and nothing of the error itself. A 429 or 503 gets a Retry-After.
-func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
+// A gRPC call gets the nearest gRPC status instead.
+func WriteError(w http.ResponseWriter, r *http.Request, err error) {
 	status := Status(err)
+	if r != nil && r.ProtoMajor == 2 && isGRPC(r.Header) {
+		w.Header().Set("Content-Type", grpcType)
+		setGRPCStatus(w.Header(), "", status)
+		w.WriteHeader(http.StatusOK)
+		return
+	}
 	if status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable {
 		w.Header().Set("Retry-After", "1")
 	}
@@ -39,40 +47,46 @@ func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
 //	503  poolmgr.ErrCannotStart, ErrClosed, ErrPodElsewhere
 //	504  context.DeadlineExceeded, which a request that timed out wraps
 //	502  poolmgr.ErrLoadFailed, ErrPodLost, and all else
-func Status(err error) int {
-	status, _ := classify(err)
-	return status
+func Status(err error) int { return classify(err).status }
+
+// A kind is one of the few sorts of failure.
+type kind struct {
+	err     error
+	status  int
+	outcome Outcome
 }
 
-// classify returns an error's status, and its kind: one of a few fixed texts.
-func classify(err error) (status int, kind string) {
+// The order matters: these errors wrap their causes, which may be anything.
+var kinds = []kind{
+	{poolmgr.ErrLoadFailed, http.StatusBadGateway, OutcomeLoadFailed},
+	{poolmgr.ErrPodLost, http.StatusBadGateway, OutcomeBroken},
+	{poolmgr.ErrCannotStart, http.StatusServiceUnavailable, OutcomeUnavailable},
+	{poolmgr.ErrClosed, http.StatusServiceUnavailable, OutcomeUnavailable},
+	{poolmgr.ErrPodElsewhere, http.StatusServiceUnavailable, OutcomeUnavailable},
+	{poolmgr.ErrOverloaded, http.StatusTooManyRequests, OutcomeOverloaded},
+	{poolmgr.ErrQuota, http.StatusTooManyRequests, OutcomeQuota},
+	{ErrNotFound, http.StatusNotFound, OutcomeNotFound},
+	{poolmgr.ErrUnknownEnvironment, http.StatusNotFound, OutcomeNotFound},
+	{poolmgr.ErrNoPod, http.StatusNotFound, OutcomeNotFound},
+	{poolmgr.ErrInvalid, http.StatusNotFound, OutcomeNotFound}, // names often come straight from the path
+	{errRequestBody, http.StatusBadRequest, OutcomeBadRequest},
+	{errIdle, http.StatusGatewayTimeout, OutcomeIdle},
+	{context.DeadlineExceeded, http.StatusGatewayTimeout, OutcomeTimeout},
+	{errHost, http.StatusInternalServerError, OutcomeHostError},
+	{errBadPod, http.StatusBadGateway, OutcomeBroken},
+	{context.Canceled, http.StatusBadGateway, OutcomeCanceled},
+}
+
+var otherKind = kind{errors.New("other"), http.StatusBadGateway, OutcomeBroken}
+
+func classify(err error) kind {
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge && errors.Is(err, errRequestBody) {
-		return http.StatusRequestEntityTooLarge, errRequestBody.Error()
+		return kind{errRequestBody, http.StatusRequestEntityTooLarge, OutcomeBadRequest}
 	}
-	// The order matters: these errors wrap their causes, which may be anything.
-	for _, kind := range []struct {
-		err    error
-		status int
-	}{
-		{poolmgr.ErrLoadFailed, http.StatusBadGateway},
-		{poolmgr.ErrPodLost, http.StatusBadGateway},
-		{poolmgr.ErrCannotStart, http.StatusServiceUnavailable},
-		{poolmgr.ErrClosed, http.StatusServiceUnavailable},
-		{poolmgr.ErrPodElsewhere, http.StatusServiceUnavailable},
-		{poolmgr.ErrOverloaded, http.StatusTooManyRequests},
-		{poolmgr.ErrQuota, http.StatusTooManyRequests},
-		{ErrNotFound, http.StatusNotFound},
-		{poolmgr.ErrUnknownEnvironment, http.StatusNotFound},
-		{poolmgr.ErrNoPod, http.StatusNotFound},
-		{poolmgr.ErrInvalid, http.StatusNotFound}, // names often come straight from the path
-		{errRequestBody, http.StatusBadRequest},
-		{context.DeadlineExceeded, http.StatusGatewayTimeout},
-		{errHost, http.StatusInternalServerError},
-		{errBadPod, http.StatusBadGateway},
-	} {
+	for _, kind := range kinds {
 		if errors.Is(err, kind.err) {
-			return kind.status, kind.err.Error()
+			return kind
 		}
 	}
-	return http.StatusBadGateway, "other"
+	return otherKind
 }

@@ -22,7 +22,7 @@ func newManager() poolmgr.Manager {
 	pods := fake.New()
 	pods.Serve(func(backend.Pod) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			fmt.Fprintf(w, "path %s, function %q\n", r.URL.Path, r.Header.Get("X-Function"))
+			fmt.Fprintf(w, "path %s, function %q\n", r.URL.EscapedPath(), r.Header.Get("X-Function"))
 		})
 	})
 	manager, err := poolmgr.New(context.Background(), poolmgr.Config{
@@ -45,24 +45,43 @@ func ExampleHandler() {
 		Manager: manager,
 		Route: func(r *http.Request) (proxy.Target, error) {
 			return proxy.Target{
-				Function: poolmgr.Function{Name: r.PathValue("name"), Environment: "python"},
-				Timeout:  10 * time.Second,
+				Function:    poolmgr.Function{Name: r.PathValue("name"), Environment: "python"},
+				StripPrefix: "/" + r.PathValue("name"),
+				Timeout:     10 * time.Second,
 				Rewrite: func(out *http.Request) {
-					out.URL.Path = "/" + r.PathValue("rest")
 					out.Header.Set("X-Function", r.PathValue("name"))
 				},
 			}, nil
 		},
 	})
 
-	for _, path := range []string{"/hello/world", "/hello/v2/specialize"} {
+	for _, path := range []string{"/hello/a%2Fb", "/hello/v2/specialize"} {
 		w := httptest.NewRecorder()
 		mux.ServeHTTP(w, httptest.NewRequest("POST", path, nil))
 		fmt.Print(w.Code, " ", w.Body)
 	}
 	// Output:
-	// 200 path /world, function "hello"
+	// 200 path /a%2Fb, function "hello"
 	// 404 Not Found
+}
+
+func Example_grpc() {
+	manager := newManager()
+	defer manager.Close(context.Background())
+
+	server := &http.Server{Addr: "localhost:8080", Protocols: new(http.Protocols), Handler: &proxy.Handler{
+		Manager: manager,
+		Route: func(r *http.Request) (proxy.Target, error) {
+			return proxy.Target{
+				Function:          poolmgr.Function{Name: r.Header.Get("Function"), Environment: "grpc"}, // from the call's metadata
+				StreamIdleTimeout: 5 * time.Minute,
+			}, nil
+		},
+	}}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetHTTP2(true)
+	server.Protocols.SetUnencryptedHTTP2(true) // for clients without TLS
+	log.Print(server.ListenAndServe())
 }
 
 func ExampleWriteError() {

@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
-	"strings"
+	"net/http/httptrace"
+	"net/textproto"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,9 +30,12 @@ type exchange struct {
 	lease *poolmgr.Lease
 	conn  *conn
 
-	watcher *time.Timer
-	body    io.Reader
-	silent  atomic.Bool // the pod has kept the request waiting
+	watcher   *time.Timer
+	linger    time.Duration // how long it may outlast its caller; see linger.go
+	body      io.Reader
+	headAlone bool        // none of the response's body is known to have come with its head
+	invites   bool        // the first read of the response lets the request's body go
+	silent    atomic.Bool // the pod has kept the request waiting
 
 	mu    sync.Mutex // guards the rest
 	begun bool       // the response has been handed out
@@ -41,12 +44,17 @@ type exchange struct {
 
 // start sends the request and reads the head of the response.
 func (x *exchange) start(out *http.Request) (*http.Response, error) {
+	if !x.call.grpc && x.call.target.Function.Mode != poolmgr.SingleUse { // those stop when they are told to
+		x.linger = x.lease.Linger()
+	}
 	x.mu.Lock() // the timer may fire before it is stored
 	x.watcher = time.AfterFunc(watchAfter, x.watch)
 	x.mu.Unlock()
+	if x.call.grpc {
+		x.call.watchIdleness() // a stream's head may come only with its first message
+	}
 	body := &x.call.body
-	body.wanted = x.conn.life
-	res, err := x.conn.client.RoundTrip(out)
+	res, err := x.roundTrip(x.attempt(out))
 	if err == nil {
 		x.lease.Report(poolmgr.Answered)
 		if err = x.begin(res); err == nil {
@@ -57,15 +65,16 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	unsent := !x.conn.wrote.Load() && !body.touched.Load()
 	switch {
 	case x.call.ctx.Err() != nil:
-		why := x.call.interruption()
-		// A client with less patience than the timeout counts too, but not one that was slow to send.
-		if res == nil && !unsent && !body.pending() && (x.silent.Load() || errors.Is(why, context.DeadlineExceeded)) {
-			x.lease.Report(poolmgr.TimedOut)
+		if res == nil && !unsent && !body.pending() { // a client that was slow to send does not count
+			x.call.giveUp(x.lease, x.silent.Load())
 		}
-		x.end(why)
+		if x.call.lingering {
+			return nil, x.call.interruption()
+		}
+		x.end(x.call.interruption())
 	case body.failure() != nil:
-		x.end(fmt.Errorf("%w: %w", errRequestBody, body.failure()))
-	case unsent && !x.conn.broke.Load():
+		x.end(err) // which blames the body
+	case unsent && !x.conn.spoiled():
 		x.end(fmt.Errorf("%w: %w", errHost, err))
 	default:
 		if res == nil && !unsent {
@@ -79,6 +88,32 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 	return nil, err
 }
 
+// attempt returns the request as it goes on this connection.
+func (x *exchange) attempt(out *http.Request) *http.Request {
+	c, ctx := x.call, x.call.caller
+	if x.linger > 0 {
+		ctx = context.WithoutCancel(ctx)
+	}
+	if c.interim != nil || c.body.invited != nil || c.http2 {
+		trace := &httptrace.ClientTrace{Got1xxResponse: func(status int, h textproto.MIMEHeader) error {
+			if status == http.StatusContinue {
+				c.body.invite()
+			} else if c.interim != nil {
+				c.interim(status, http.Header(h))
+			}
+			return nil
+		}}
+		if c.http2 {
+			trace.WroteHeaders = func() { x.conn.wrote.Store(true) }
+		}
+		ctx = httptrace.WithClientTrace(ctx, trace)
+	}
+	if out = out.WithContext(ctx); c.body.source != nil {
+		out.Body = c.body.reader(x.conn.life)
+	}
+	return out
+}
+
 // begin makes the exchange the body of res, unless it was ended meanwhile.
 func (x *exchange) begin(res *http.Response) error {
 	_, tunnel := res.Body.(io.Writer)
@@ -89,12 +124,20 @@ func (x *exchange) begin(res *http.Response) error {
 	if x.body, res.Body = res.Body, x; upgraded {
 		res.Body = webSocket{x}
 	}
-	if upgraded || isEventStream(res.Header) {
-		x.call.liftTimeout()
+	c := x.call
+	if upgraded || mediaType(res.Header) == "text/event-stream" || c.grpc && isGRPC(res.Header) {
+		c.liftTimeout()
 	}
+	x.headAlone = c.http2 || x.conn.blankLine.Load()
+	c.watchIdleness()
+	c.body.answered.Store(true)
+	x.invites = res.StatusCode < 300
 	x.mu.Lock()
-	err := x.err
-	x.begun = err == nil
+	err := cmp.Or(x.err, c.ctx.Err())
+	if x.begun = err == nil; x.begun {
+		x.conn.answers++
+		c.exchange, c.result.Status = x, res.StatusCode
+	}
 	x.mu.Unlock()
 	if err == nil && empty && !upgraded {
 		x.end(io.EOF)
@@ -102,52 +145,64 @@ func (x *exchange) begin(res *http.Response) error {
 	return err
 }
 
-func isEventStream(h http.Header) bool {
-	mediaType, _, _ := strings.Cut(h.Get("Content-Type"), ";")
-	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
-}
-
 // watch returns at the latest when the call ends.
 func (x *exchange) watch() {
 	await(x.call.ctx, x.lease, func() {
-		x.mu.Lock()
-		waiting := !x.begun && x.err == nil
-		if x.mu.Unlock(); waiting {
+		if x.waiting() {
 			x.silent.Store(true)
 			x.lease.Report(poolmgr.Silent)
 		}
 	})
-	if x.call.ctx.Err() != nil {
-		x.end(x.call.interruption())
-	} else {
+	if x.call.ctx.Err() == nil {
 		x.end(x.lease.Err())
+	} else if x.linger == 0 || !x.waiting() { // otherwise roundTrip decides
+		x.end(x.call.interruption())
 	}
+}
+
+// waiting reports whether the response is still to begin.
+func (x *exchange) waiting() bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return !x.begun && x.err == nil
 }
 
 // end ends the exchange, once. The first cause given is its result.
 func (x *exchange) end(cause error) {
+	c := x.call
 	x.mu.Lock()
 	if x.err != nil {
 		x.mu.Unlock()
 		return
 	}
-	if x.begun && cause != io.EOF {
-		cause = x.call.wrap(x.conn.pod.name, cause)
+	var failure error
+	if cause != io.EOF {
+		// Either of these explains whatever else has failed.
+		if c.ctx.Err() != nil {
+			cause = c.interruption()
+		} else if err := c.body.failure(); err != nil {
+			cause = fmt.Errorf("%w: %w", errRequestBody, err)
+		}
+		if cause = c.blameDeadline(cause); x.begun {
+			cause = c.wrap(x.conn.pod.name, cause)
+		}
+		if !errors.Is(cause, http.ErrBodyReadAfterClose) { // a caller need not read to the end
+			failure = cause
+		}
 	}
 	x.err = cause
 	x.watcher.Stop()
 	begun := x.begun
 	x.mu.Unlock()
 
-	if begun && cause == io.EOF && x.conn.client.Available() > 0 {
-		x.call.conns.put(x.conn)
+	if begun && cause == io.EOF && !c.body.pending() && x.conn.client.Available() > 0 {
+		c.conns.put(x.conn)
 	} else {
-		x.conn.Close()
-		x.conn.client.Close() // which ends its goroutines
+		c.conns.drop(x.conn)
 	}
 	if begun {
 		x.lease.Release()
-		x.call.end()
+		c.end(failure)
 	}
 }
 
@@ -161,8 +216,12 @@ func (x *exchange) Read(p []byte) (int, error) {
 	if err := x.result(); err != nil {
 		return 0, err // the connection may be another request's by now
 	}
+	if x.invites {
+		x.invites = false
+		x.call.body.invite()
+	}
 	n, err := x.body.Read(p)
-	if err != nil {
+	if x.call.moved(); err != nil {
 		x.end(err)
 		err = x.result()
 	}
@@ -175,19 +234,3 @@ func (x *exchange) Close() error {
 	}
 	return nil
 }
-
-// A webSocket is the body of a response that switched protocols. Each direction ends by itself.
-type webSocket struct{ *exchange }
-
-func (s webSocket) Read(p []byte) (int, error) {
-	n, err := s.body.Read(p)
-	if err != nil && err != io.EOF {
-		s.end(err)
-		err = s.result()
-	}
-	return n, err
-}
-
-func (s webSocket) Write(p []byte) (int, error) { return s.conn.Conn.Write(p) }
-
-func (s webSocket) CloseWrite() error { return s.conn.Conn.(*net.TCPConn).CloseWrite() }

@@ -66,11 +66,12 @@ func reachesRoute(p string, n int) bool {
 // FuzzPathGuard checks the request as it is written to the pod, after a host has stripped a prefix.
 func FuzzPathGuard(f *testing.F) {
 	for _, p := range reservedPaths {
-		f.Add(p, "", false)
-		f.Add("/hello"+p, "/hello", true)
-		f.Add("/hello"+p, "/hello/", false)
+		f.Add(p, "", false, false)
+		f.Add("/hello"+p, "/hello", true, false)
+		f.Add("/hello"+p+"|", "/hello", false, true)
+		f.Add("/hello"+p, "/hello/", false, false)
 	}
-	f.Fuzz(func(t *testing.T, target, prefix string, alsoRaw bool) {
+	f.Fuzz(func(t *testing.T, target, prefix string, alsoRaw, strip bool) {
 		out, err := http.ReadRequest(bufio.NewReader(strings.NewReader("POST " + target + " HTTP/1.1\r\nHost: h\r\n\r\n")))
 		if err != nil || len(target) > 200 {
 			return
@@ -81,8 +82,11 @@ func FuzzPathGuard(f *testing.F) {
 				out.URL.RawPath = strings.TrimPrefix(out.URL.RawPath, prefix)
 			}
 		}}}
+		if strip {
+			c.target = Target{StripPrefix: prefix}
+		}
 		var wire bytes.Buffer
-		if c.prepare(out) != nil || out.Write(&wire) != nil {
+		if out.Body = nil; c.prepare(out) != nil || out.Write(&wire) != nil {
 			return
 		}
 		sent, _, _ := strings.Cut(strings.Split(wire.String(), " ")[1], "?")

@@ -31,28 +31,31 @@ type rig struct {
 	loads   atomic.Int32
 }
 
-func newRig(t testing.TB, target Target, function http.HandlerFunc) *rig {
+func newRig(t testing.TB, target Target, function http.HandlerFunc, options ...func(*poolmgr.Config)) *rig {
 	r := &rig{TB: t, backend: fake.New()}
 	if function != nil {
 		r.backend.Serve(func(backend.Pod) http.Handler { return function })
 	}
-	var err error
-	r.manager, err = poolmgr.New(t.Context(), poolmgr.Config{
+	config := poolmgr.Config{
 		Backend: r.backend,
 		Specializer: poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error {
 			r.loads.Add(1)
 			return nil
 		}),
 		Environments: []poolmgr.Environment{{Name: "env", MinWarm: -1, MaxWarm: -1}},
-	})
-	if err != nil {
+	}
+	for _, option := range options {
+		option(&config)
+	}
+	var err error
+	if r.manager, err = poolmgr.New(t.Context(), config); err != nil {
 		t.Fatal(err)
 	}
 	if target.Function.Name == "" {
 		target.Function = hello
 	}
 	r.handler = &Handler{Manager: r.manager, Route: func(*http.Request) (Target, error) { return target, nil }}
-	r.server = httptest.NewServer(r.handler)
+	r.server = serve(t, r.handler.ServeHTTP)
 	t.Cleanup(func() {
 		r.server.CloseClientConnections()
 		r.server.Close()
@@ -92,6 +95,18 @@ func (r *rig) expect(method, path string, body io.Reader, status int, text strin
 // raw sends a request exactly as written.
 func (r *rig) raw(request string) (*http.Response, *bufio.Reader, net.Conn) {
 	r.Helper()
+	c := r.send(request)
+	in := bufio.NewReader(c)
+	res, err := http.ReadResponse(in, nil)
+	if err != nil {
+		r.Fatal(err)
+	}
+	return res, in, c
+}
+
+// send is raw without the wait for an answer.
+func (r *rig) send(request string) net.Conn {
+	r.Helper()
 	c, err := net.Dial("tcp", r.server.Listener.Addr().String())
 	if err != nil {
 		r.Fatal(err)
@@ -99,12 +114,29 @@ func (r *rig) raw(request string) (*http.Response, *bufio.Reader, net.Conn) {
 	r.Cleanup(func() { c.Close() })
 	_ = c.SetDeadline(time.Now().Add(patience))
 	_, _ = io.WriteString(c, request)
-	in := bufio.NewReader(c)
-	res, err := http.ReadResponse(in, nil)
-	if err != nil {
-		r.Fatal(err)
+	return c
+}
+
+// results has the Handler report to the channel.
+func (r *rig) results() <-chan Result {
+	results := make(chan Result, 100)
+	r.handler.OnResult = func(_ context.Context, result Result) { results <- result }
+	return results
+}
+
+func receive[T any](t testing.TB, c <-chan T) (value T) {
+	t.Helper()
+	select {
+	case value = <-c:
+	case <-time.After(patience):
+		t.Fatalf("gave up waiting for a %T", value)
 	}
-	return res, in, c
+	return value
+}
+
+func (r *rig) expectWaiters(n int) {
+	r.Helper()
+	eventually(r, "the queue to settle", func() bool { return r.manager.Stats().Environments[0].Waiters == n })
 }
 
 func (r *rig) leases() int { return r.manager.Stats().Environments[0].Leases }
@@ -135,9 +167,13 @@ func echo(w http.ResponseWriter, r *http.Request) {
 	_, _ = w.Write(body)
 }
 
-// serve starts a server of the test's own, for a pod to point at.
+// serve starts a server of the test's own, of HTTP/1 and HTTP/2, for a pod to point at.
 func serve(t testing.TB, h http.HandlerFunc) *httptest.Server {
-	s := httptest.NewServer(h)
+	s := httptest.NewUnstartedServer(h)
+	s.Config.Protocols = new(http.Protocols)
+	s.Config.Protocols.SetHTTP1(true)
+	s.Config.Protocols.SetUnencryptedHTTP2(true)
+	s.Start()
 	t.Cleanup(s.Close)
 	return s
 }

@@ -5,18 +5,17 @@
 // A request that may have reached a function is never sent again. One that surely has not, because
 // the pod refused the connection or could not be reached, goes to another pod, up to three in all.
 // No request is forwarded to a runtime's specialize routes.
+//
+// It speaks HTTP/1.1 to pods, and cleartext HTTP/2 for gRPC calls and where [Target.HTTP2] asks.
 package proxy
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/http"
-	"net/http/httptrace"
-	"net/http/httputil"
-	"net/textproto"
+	"slices"
 	"sync"
 	"time"
 
@@ -29,13 +28,23 @@ type Target struct {
 	// Function serves the request.
 	Function poolmgr.Function
 	// Timeout bounds the request from the wait for a pod to the end of the response. It is lifted
-	// when the response turns out to be a WebSocket or server-sent events. The default is 1 minute,
-	// and negative means none.
+	// when the response turns out to be a WebSocket, server-sent events or gRPC. The default is
+	// 1 minute, and negative means none.
 	Timeout time.Duration
 	// Rewrite, if set, is called once to change the outgoing request: its path, query, method
 	// or headers. The URL's scheme and host are ignored. A client can neither forge nor remove
 	// a header that Rewrite sets with Header.Set or deletes with Header.Del.
 	Rewrite func(out *http.Request)
+	// StripPrefix is taken off the path before Rewrite, and the rest keeps the escapes that it was
+	// sent with. Give whole segments, unescaped, as in "/" + r.PathValue("name"). A request whose
+	// path does not start with them fails with [ErrNotFound].
+	StripPrefix string
+	// StreamIdleTimeout ends a response, WebSocket or gRPC call on which no data has passed in either
+	// direction for so long. It starts with the response, or as a gRPC call is sent. The default is none.
+	StreamIdleTimeout time.Duration
+	// HTTP2 says that the pod takes cleartext HTTP/2, with no upgrade first. A gRPC call that came
+	// by HTTP/2 is sent that way regardless, and a WebSocket never is.
+	HTTP2 bool
 }
 
 // A Handler serves each request from a function's pod. Manager and Route are required. Do not copy
@@ -56,6 +65,9 @@ type Handler struct {
 	// Logger receives the causes of failed requests. A kind of failure that repeats is logged at
 	// a bounded rate, with a count. The default is silence.
 	Logger *slog.Logger
+	// OnResult, if set, is called once for each request as it ends, with its context. It is called
+	// from many goroutines, and must not block.
+	OnResult func(context.Context, Result)
 
 	conns connPool
 
@@ -65,102 +77,28 @@ type Handler struct {
 
 // ServeHTTP forwards r and copies the response to w.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	s := &serving{handler: h, w: w, in: r}
-	if err := s.call.route(h.Manager, h.Route, &h.conns, r); err != nil {
-		s.fail(w, r, err)
-		return
-	}
-	defer s.finish()
-	proxy := httputil.ReverseProxy{
-		Rewrite:      distrust,
-		Transport:    s,
-		ErrorHandler: s.fail,
-		BufferPool:   &copyBuffers,
-		ErrorLog:     silence,
-	}
-	proxy.ServeHTTP(w, r)
+	s := &serving{handler: h, w: w, in: r, call: call{manager: h.Manager, conns: &h.conns, onResult: h.OnResult}}
+	s.serve()
 }
 
-// serving is one request to a Handler.
-type serving struct {
-	handler  *Handler
-	w        http.ResponseWriter
-	in       *http.Request
-	call     call
-	response *exchange // set once the function's response has begun
-}
-
-// finish runs also when ReverseProxy panics to cut a response short.
-func (s *serving) finish() {
-	if s.response == nil {
-		return
-	}
-	s.response.Close() // ReverseProxy does not, after an upgrade that fails
-	if err := s.response.result(); err != io.EOF && !errors.Is(err, http.ErrBodyReadAfterClose) {
-		s.log(err)
-	}
-}
-
-func (s *serving) RoundTrip(out *http.Request) (*http.Response, error) {
-	// ReverseProxy passes on every interim answer, but the function was not asked for a 100.
-	if trace := httptrace.ContextClientTrace(out.Context()); trace != nil && trace.Got1xxResponse != nil {
-		pass := trace.Got1xxResponse
-		trace.Got1xxResponse = func(status int, header textproto.MIMEHeader) error {
-			if status == http.StatusContinue {
-				return nil
-			}
-			return pass(status, header)
-		}
-	}
-	res, err := s.call.do(out)
-	if err != nil {
-		return nil, err
-	}
-	switch body := res.Body.(type) {
-	case webSocket:
-		s.response = body.exchange
-	case *exchange:
-		s.response = body
-		s.answerEarly()
-	}
-	return res, nil
-}
-
-// answerEarly prepares for a response that begins while the request's body is still on its way.
-// Left alone, the server would first read the rest and throw it away.
-func (s *serving) answerEarly() {
-	if s.in.ProtoMajor == 1 && s.call.body.pending() {
-		_ = http.NewResponseController(s.w).EnableFullDuplex() // if w cannot, nothing else can
-		s.w.Header().Set("Connection", "close")                // some of the body may stay unread
-	}
-}
-
-func (s *serving) fail(w http.ResponseWriter, _ *http.Request, err error) {
-	s.log(err)
-	s.answerEarly()
-	if s.handler.ErrorHandler != nil {
-		s.handler.ErrorHandler(w, s.in, err)
-		return
-	}
-	WriteError(w, s.in, err)
-}
-
-func (s *serving) log(err error) {
-	if s.handler.Logger == nil {
+func (h *Handler) log(ctx context.Context, function string, err error) {
+	if h.Logger == nil {
 		return
 	}
 	const message = "request failed"
-	ctx, name := s.in.Context(), fmt.Sprintf("%.256s", s.call.target.Function.Name)
-	if errors.Is(err, ErrNotFound) || errors.Is(err, poolmgr.ErrNoPod) || errors.Is(err, errRequestBody) || errors.Is(err, context.Canceled) {
-		s.handler.Logger.DebugContext(ctx, message, "function", name, "error", err) // the client's own doing
+	name := fmt.Sprintf("%.256s", function)
+	if slices.ContainsFunc(routine, func(kind error) bool { return errors.Is(err, kind) }) {
+		h.Logger.DebugContext(ctx, message, "function", name, "error", err)
 		return
 	}
 	// The function is not in the key, since a client can make up names without end.
-	_, kind := classify(err)
-	if count, ok := s.handler.allowWarning(message + ": " + kind); ok {
-		s.handler.Logger.WarnContext(ctx, message, "function", name, "error", err, "count", count)
+	if count, ok := h.allowWarning(message + ": " + classify(err).err.Error()); ok {
+		h.Logger.WarnContext(ctx, message, "function", name, "error", err, "count", count)
 	}
 }
+
+// routine are the errors that are a client's own doing.
+var routine = []error{ErrNotFound, poolmgr.ErrNoPod, errRequestBody, errIdle, context.Canceled}
 
 func (h *Handler) allowWarning(key string) (count int, ok bool) {
 	h.mu.Lock()
@@ -176,6 +114,8 @@ type Transport struct {
 	Manager poolmgr.Manager
 	// Route says where a request goes. It must not change the request.
 	Route func(*http.Request) (Target, error)
+	// OnResult is as for a [Handler].
+	OnResult func(context.Context, Result)
 
 	conns connPool
 }
@@ -186,8 +126,8 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r == nil || r.URL == nil {
 		return nil, errors.New("proxy: the request has no URL")
 	}
-	c := new(call)
-	if err := c.route(t.Manager, t.Route, &t.conns, r); err != nil {
+	c := &call{manager: t.Manager, conns: &t.conns, onResult: t.OnResult}
+	if err := c.route(t.Route, r); err != nil {
 		if r.Body != nil {
 			r.Body.Close()
 		}
@@ -204,21 +144,3 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	res.Request = r
 	return res, nil
 }
-
-// silence keeps ReverseProxy from writing to the standard logger.
-var silence = slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
-
-var copyBuffers bufferPool
-
-const copyBufferSize = 32 << 10
-
-type bufferPool struct{ pool sync.Pool }
-
-func (p *bufferPool) Get() []byte {
-	if b, ok := p.pool.Get().(*[copyBufferSize]byte); ok {
-		return b[:]
-	}
-	return make([]byte, copyBufferSize)
-}
-
-func (p *bufferPool) Put(b []byte) { p.pool.Put((*[copyBufferSize]byte)(b)) }

@@ -2,35 +2,46 @@ package proxy
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
 	"strings"
-	"sync/atomic"
 
 	"github.com/poolmgr/poolmgr"
 )
 
-// distrust removes what a client must not say to a function. ReverseProxy has already removed the
-// headers that Connection names, so a client cannot remove those that are set from here on.
-func distrust(r *httputil.ProxyRequest) {
-	for name := range r.Out.Header {
+// distrust returns a copy of a client's request without what a client must not say to a function.
+// The headers that Connection names go first, so a client cannot remove those that are set later.
+func distrust(in *http.Request) *http.Request {
+	out := in.Clone(in.Context())
+	if out.Header == nil {
+		out.Header = http.Header{}
+	}
+	dropHopByHop(out.Header)
+	for name := range out.Header {
 		if hostsOwn(name) {
-			delete(r.Out.Header, name)
+			delete(out.Header, name)
 		}
 	}
-	// Through another protocol, such as h2c, a client could send requests that nothing checks.
-	if up := r.Out.Header["Upgrade"]; up != nil && !strings.EqualFold(up[0], "websocket") {
-		delete(r.Out.Header, "Upgrade")
-		delete(r.Out.Header, "Connection")
+	if hasToken(in.Header["Te"], "trailers") {
+		out.Header.Set("Te", "trailers")
 	}
-	r.Out.Trailer = nil // some servers add trailers to the headers
-	// ReverseProxy drops the parameters that Go cannot parse, and sorts the rest.
-	r.Out.URL.RawQuery = r.In.URL.RawQuery
-	r.SetXForwarded()
+	// Through another protocol, such as h2c, a client could send requests that nothing checks.
+	if up := in.Header.Get("Upgrade"); strings.EqualFold(up, "websocket") && hasToken(in.Header["Connection"], "upgrade") {
+		out.Header.Set("Connection", "Upgrade")
+		out.Header.Set("Upgrade", up)
+	}
+	if out.Header["User-Agent"] == nil {
+		out.Header.Set("User-Agent", "") // or package http would send its own
+	}
+	out.Trailer = nil // some servers add trailers to the headers
+	if out.Body = nil; in.ContentLength != 0 && in.Body != nil {
+		out.Body = io.NopCloser(in.Body) // it is the server's to close
+	}
+	(&httputil.ProxyRequest{In: in, Out: out}).SetXForwarded()
+	return out
 }
 
 // hostsOwn reports whether a function could take a header for the word of the host.
@@ -40,7 +51,7 @@ func hostsOwn(name string) bool {
 		return true
 	}
 	switch name = http.CanonicalHeaderKey(name); name {
-	case "X-Real-Ip",
+	case "Forwarded", "X-Real-Ip",
 		"X-Original-Url", "X-Rewrite-Url", // some frameworks route by these
 		"Proxy": // becomes HTTP_PROXY under CGI
 		return true
@@ -65,13 +76,14 @@ func dropAliases(h http.Header) {
 
 // prepare gives out, which is the call's own copy, its final form, and checks that form.
 func (c *call) prepare(out *http.Request) error {
-	if c.target.Rewrite != nil {
+	expected := expectsContinue(out)
+	stripErr := stripPrefix(out.URL, c.target.StripPrefix)
+	if stripErr == nil && c.target.Rewrite != nil {
 		c.target.Rewrite(out)
 		dropAliases(out.Header)
 	}
 	if out.Body != nil && out.Body != http.NoBody {
-		c.body.source = out.Body
-		out.Body = &c.body
+		c.body.open(c, out.Body, expectsContinue(out))
 		if out.ContentLength <= 0 {
 			out.ContentLength, out.TransferEncoding = -1, []string{"chunked"}
 		} else {
@@ -79,6 +91,9 @@ func (c *call) prepare(out *http.Request) error {
 		}
 	} else {
 		out.Body, out.ContentLength, out.TransferEncoding = nil, 0, nil
+	}
+	if stripErr != nil {
+		return stripErr
 	}
 	if out.URL == nil {
 		return fmt.Errorf("%w: Rewrite left it no URL", errHost)
@@ -89,70 +104,32 @@ func (c *call) prepare(out *http.Request) error {
 	}
 
 	out.Host = cmp.Or(out.Host, out.URL.Host, "localhost")
-	u := url.URL{Scheme: "http", Host: out.Host, Path: out.URL.Path, RawPath: out.URL.RawPath, RawQuery: out.URL.RawQuery, ForceQuery: out.URL.ForceQuery}
-	if !strings.HasPrefix(out.URL.EscapedPath(), "/") {
-		u.Path, u.RawPath = "/"+u.Path, "/"+u.RawPath
+	path, rawPath := out.URL.Path, sentPath(out.URL)
+	if !strings.HasPrefix(rawPath, "/") && (rawPath != "*" || out.Method != http.MethodOptions) {
+		path, rawPath = "/"+path, "/"+rawPath
 	}
-	c.url, out.URL = u, &c.url
-	if reserved(u.EscapedPath()) {
+	c.url = url.URL{Scheme: "http", Host: out.Host, Path: path, RawPath: rawPath, RawQuery: out.URL.RawQuery, ForceQuery: out.URL.ForceQuery}
+	if out.URL = &c.url; reserved(c.url.EscapedPath()) {
 		return fmt.Errorf("proxy: %w: the path may be one of the runtime's specialize routes", ErrNotFound)
 	}
+	if expected && !expectsContinue(out) && c.interim != nil {
+		c.interim(http.StatusContinue, nil) // Rewrite has decided for the function
+	}
 
-	delete(out.Header, "Expect") // the body is sent without waiting
+	if !wantsUpgrade(out) {
+		c.grpc = (out.ProtoMajor == 2 || c.target.HTTP2) && isGRPC(out.Header)
+		c.http2 = c.grpc || c.target.HTTP2
+	}
+	if timeout, ok := grpcTimeout(out.Header); c.grpc && ok {
+		c.grpcDeadline = c.began.Add(timeout)
+	}
 	// A simple server that does not expect a body would read it as the next request.
 	oddBody := out.ContentLength < 0 || out.ContentLength > 0 &&
 		out.Method != http.MethodPost && out.Method != http.MethodPut && out.Method != http.MethodPatch
-	out.Close = oddBody || c.target.Function.Mode == poolmgr.SingleUse && !wantsUpgrade(out)
+	out.Close = !c.http2 && (oddBody || c.target.Function.Mode == poolmgr.SingleUse && !wantsUpgrade(out))
 	return nil
 }
 
 func wantsUpgrade(r *http.Request) bool { return r.Header["Upgrade"] != nil }
 
-// requestBody keeps a request's body open from one attempt to the next, and records how far it has
-// been read. Package http waits for a read even after a timeout, so a goroutine waits for the client instead.
-type requestBody struct {
-	source            io.ReadCloser   // nil if there is no body
-	wanted            context.Context // ends with the attempt's connection
-	pipe              *io.PipeReader  // nil until it is touched
-	touched, finished atomic.Bool
-	err               atomic.Pointer[error]
-}
-
-func (b *requestBody) Read(p []byte) (int, error) {
-	if !b.touched.Swap(true) {
-		var w *io.PipeWriter
-		b.pipe, w = io.Pipe()
-		go b.pump(w)
-	}
-	return b.pipe.Read(p)
-}
-
-func (b *requestBody) pump(w *io.PipeWriter) {
-	defer context.AfterFunc(b.wanted, func() { w.CloseWithError(io.ErrClosedPipe) })()
-	buf := copyBuffers.Get()
-	defer copyBuffers.Put(buf)
-	for {
-		n, err := b.source.Read(buf)
-		if b.finished.Store(err == io.EOF); err != nil && err != io.EOF {
-			b.err.Store(&err)
-		}
-		if _, closed := w.Write(buf[:n]); closed != nil || err != nil {
-			w.CloseWithError(err)
-			return
-		}
-	}
-}
-
-// failure returns why the source could not be read, or nil.
-func (b *requestBody) failure() error {
-	if err := b.err.Load(); err != nil {
-		return *err
-	}
-	return nil
-}
-
-// Close does nothing: the call closes the source when it ends.
-func (b *requestBody) Close() error { return nil }
-
-// pending reports whether there is a body that has not been read to its end.
-func (b *requestBody) pending() bool { return b.source != nil && !b.finished.Load() }
+func expectsContinue(r *http.Request) bool { return hasToken(r.Header["Expect"], "100-continue") }

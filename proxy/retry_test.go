@@ -242,6 +242,7 @@ func TestAStatefulPodIsBlamedOnlyWhenItRefuses(t *testing.T) {
 }
 
 func TestAStatefulPodThatHangsUpAtOnceKeepsItsState(t *testing.T) {
+	t.Parallel()
 	fn := hello
 	fn.Mode = poolmgr.Stateful
 	r := newRig(t, Target{Function: fn}, nil)
@@ -253,8 +254,10 @@ func TestAStatefulPodThatHangsUpAtOnceKeepsItsState(t *testing.T) {
 	pod.Start()
 	defer pod.Close()
 	r.podsAt(pod.Listener.Addr().String())
-	for range 200 { // only sometimes does the reset come before the first byte has left
-		r.expect("GET", "/", nil, 502, "Bad Gateway\n")
+	var all sync.WaitGroup // at once, since many wait for the backend to name a cause
+	for range 200 {        // only sometimes does the reset come before the first byte has left
+		all.Go(func() { r.expect("GET", "/", nil, 502, "Bad Gateway\n") })
 	}
+	all.Wait()
 	r.expectLoads(1)
 }

@@ -2,11 +2,13 @@ package proxy
 
 import (
 	"bufio"
+	"context"
 	"io"
 	"net"
 	"net/http"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
@@ -177,8 +179,9 @@ func TestAFunctionThatAnswersAndHangsUpWithoutReadingIsHeard(t *testing.T) {
 		_, _ = io.WriteString(c, "HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
 	})
 	transport := &Transport{Manager: r.manager, Route: r.handler.Route}
+	large := strings.Repeat("x", 4<<20)
 	for range 50 { // only sometimes does a write fail before the answer is read
-		req, _ := http.NewRequest("POST", "/", strings.NewReader(strings.Repeat("x", 4<<20)))
+		req, _ := http.NewRequest("POST", "/", strings.NewReader(large))
 		res, err := transport.RoundTrip(req)
 		if err != nil {
 			t.Fatal(err)
@@ -196,5 +199,80 @@ func TestAPodThatHangsUpIsNoticedThoughTheClientStalls(t *testing.T) {
 	})
 	if res, _, _ := r.raw("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 8\r\n\r\none\n"); res.StatusCode != 502 {
 		t.Errorf("status %d; want 502", res.StatusCode)
+	}
+}
+
+func TestAWebSocketThatTheFunctionClosesEndsThoughItsClientIsSilent(t *testing.T) {
+	r := newRig(t, Target{}, func(w http.ResponseWriter, _ *http.Request) {
+		c, _, _ := http.NewResponseController(w).Hijack()
+		defer c.Close()
+		_, _ = io.WriteString(c, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\nbye\n")
+	})
+	results := r.results()
+	_, in, _ := r.raw(upgrade)
+	if got := receive(t, results); got.Outcome != OutcomeOK || r.leases() != 0 {
+		t.Errorf("it ended with %+v, and %d leases", got, r.leases())
+	}
+	expectLine(t, in, "bye\n")
+}
+
+func TestWhatAClientSendsRightAfterItsUpgradeArrives(t *testing.T) {
+	_, in, _ := newRig(t, Target{}, switchTo("websocket")).raw(upgrade + "early\n")
+	expectLine(t, in, "hi\n")
+	expectLine(t, in, "early\n")
+}
+
+func TestASilentStreamEndsAtItsIdleTimeout(t *testing.T) {
+	for request, function := range map[string]http.HandlerFunc{plainGet: stream("text/event-stream", nil), upgrade: switchTo("websocket")} {
+		r := newRig(t, Target{StreamIdleTimeout: 20 * time.Millisecond}, function)
+		results := r.results()
+		r.send(request)
+		if got := receive(t, results); got.Outcome != OutcomeIdle || r.leases() != 0 {
+			t.Errorf("%q ended with %+v, and %d leases", request, got, r.leases())
+		}
+	}
+}
+
+func TestDataInEitherDirectionPutsOffTheIdleTimeout(t *testing.T) {
+	for name, move := range map[string]func(*call){
+		"a response's body": func(c *call) { _, _ = (&exchange{call: c, body: strings.NewReader("x")}).Read(make([]byte, 1)) },
+		"a request's body": func(c *call) {
+			c.body.open(c, io.NopCloser(strings.NewReader("x")), false)
+			c.body.pump()
+		},
+		"a WebSocket's client": func(c *call) {
+			closed, _ := net.Pipe()
+			closed.Close()
+			_, _ = webSocket{&exchange{call: c, conn: &conn{Conn: closed}}}.Write(nil)
+		},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			c, began := &call{target: Target{StreamIdleTimeout: time.Minute}}, time.Now()
+			c.ctx, c.cancel = context.WithCancelCause(t.Context())
+			c.watchIdleness()
+			time.Sleep(time.Second)
+			move(c)
+			if <-c.ctx.Done(); time.Since(began) != time.Minute+time.Second {
+				t.Errorf("%s: it ended after %v", name, time.Since(began))
+			}
+		})
+	}
+}
+
+func TestTheHostsHeadersOutlastAnInterimAnswer(t *testing.T) {
+	r := newRig(t, Target{}, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusEarlyHints) })
+	front := serve(t, func(w http.ResponseWriter, req *http.Request) {
+		w.Header().Set("Host-Says", "this")
+		r.handler.ServeHTTP(w, req)
+	})
+	res, err := front.Client().Get(front.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if res.Body.Close(); res.Header.Get("Host-Says") != "this" {
+		t.Errorf("the client got %v", res.Header)
+	}
+	if res, _, _ := r.raw("GET / HTTP/1.0\r\n\r\n"); res.StatusCode != 200 {
+		t.Errorf("a client of HTTP/1.0 got %d", res.StatusCode)
 	}
 }

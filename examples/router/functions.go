@@ -43,13 +43,10 @@ func newFolder(dir string, environments []poolmgr.Environment, timeout time.Dura
 
 // route sends /NAME/REST to the function NAME, as /REST.
 func (f *folder) route(r *http.Request) (proxy.Target, error) {
-	escapedName, rest, _ := strings.Cut(strings.TrimPrefix(r.URL.EscapedPath(), "/"), "/")
+	escapedName, _, _ := strings.Cut(strings.TrimPrefix(r.URL.EscapedPath(), "/"), "/")
 	name, _ := url.PathUnescape(escapedName) // EscapedPath is always well escaped
 	fn, err := f.find(name)
-	return proxy.Target{Function: fn, Timeout: f.timeout, Rewrite: func(out *http.Request) {
-		out.URL.RawPath = "/" + rest
-		out.URL.Path, _ = url.PathUnescape(out.URL.RawPath)
-	}}, err
+	return proxy.Target{Function: fn, Timeout: f.timeout, StripPrefix: "/" + name}, err
 }
 
 // source gives the loader the very bytes that were hashed, even if the file has changed since.

@@ -6,6 +6,7 @@
 // without it:
 //
 //	POOLMGR_E2E_ROUTER   the path of a built examples/router
+//	POOLMGR_E2E_GRPC     the path of a built internal/interop/grpcecho
 //	POOLMGR_E2E_CLUSTER  the path of hack/cluster, which lets tests disturb the whole cluster
 package e2e
 
@@ -38,6 +39,7 @@ const (
 	NodeImage   = "localhost/poolmgr-node:1"
 	LoaderImage = "localhost/poolmgr-loader:1"
 	RouterImage = "localhost/poolmgr-router:1"
+	GRPCImage   = "localhost/poolmgr-grpc:1"
 	// These two are internal/e2e/host, built with this release and with the first.
 	HostImage      = "localhost/poolmgr-host:1"
 	FirstHostImage = "localhost/poolmgr-firsthost:1"
