@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"net/http"
+	"net/http/httptest"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/fake"
 	"github.com/poolmgr/poolmgr/metrics"
+	"github.com/poolmgr/poolmgr/proxy"
 )
 
 func ExampleCollector() {
@@ -19,6 +22,7 @@ func ExampleCollector() {
 		Backend:     fake.New(),
 		Specializer: poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil }),
 	}
+	route := func(*http.Request) (proxy.Target, error) { return proxy.Target{}, proxy.ErrNotFound }
 
 	var collector metrics.Collector
 	config.OnEvent = collector.OnEvent
@@ -28,9 +32,20 @@ func ExampleCollector() {
 	}
 	collector.SetManager(manager)
 	registry.MustRegister(&collector)
+	handler := &proxy.Handler{Manager: manager, Route: route, OnResult: collector.OnResult}
 
 	defer manager.Close(ctx)
+	handler.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil))
 	families, _ := registry.Gather()
-	fmt.Println(families[0].GetName(), families[0].GetMetric()[0].GetGauge().GetValue())
-	// Output: poolmgr_backend_up 1
+	for _, family := range families {
+		switch first := family.GetMetric()[0]; family.GetName() {
+		case "poolmgr_backend_up":
+			fmt.Println(family.GetName(), first.GetGauge().GetValue())
+		case "poolmgr_requests_total":
+			fmt.Println(family.GetName(), first.GetLabel()[1].GetValue(), first.GetCounter().GetValue())
+		}
+	}
+	// Output:
+	// poolmgr_backend_up 1
+	// poolmgr_requests_total not-found 1
 }

@@ -1,4 +1,4 @@
-// Package metrics reports a Manager to Prometheus.
+// Package metrics reports a Manager, and the requests of package proxy, to Prometheus.
 //
 // No label holds the name of a function or a pod, so the number of series depends only on the
 // number of environments. The series of an environment go when the Manager no longer has it.
@@ -18,6 +18,8 @@ import (
 // The zero value is ready, and it is safe for concurrent use. To report several Managers, give each
 // a label with [prometheus.WrapRegistererWith].
 type Collector struct {
+	requests requests
+
 	mu      sync.Mutex // guards the rest; held while Stats is read
 	manager poolmgr.Manager
 	tallies map[string]*tally // by environment
@@ -62,23 +64,28 @@ func (c *Collector) tally(environment string) *tally {
 	return c.tallies[environment]
 }
 
-// prune forgets the environments that the Manager does not have.
-func (c *Collector) prune(stats poolmgr.Stats) {
-	known := map[string]bool{}
+// prune forgets the environments that the Manager does not have, and returns those that it has.
+func (c *Collector) prune(stats poolmgr.Stats) (known map[string]bool) {
+	known = map[string]bool{}
 	for _, env := range stats.Environments {
 		known[env.Name] = true
 	}
 	maps.DeleteFunc(c.tallies, func(name string, _ *tally) bool { return !known[name] })
 	c.pruneAt = 2*len(known) + 16
+	return known
 }
 
 // Describe implements [prometheus.Collector].
 func (c *Collector) Describe(ch chan<- *prometheus.Desc) {
-	// Every metric is there for any environment, once a pod has been removed.
+	// Every metric is there for any environment, once a pod has died.
 	example := poolmgr.Stats{Shards: 1, Environments: []poolmgr.EnvironmentStats{{}}}
-	for _, m := range report(example, func(string) *tally { return &tally{removed: map[poolmgr.Reason]int64{"": 0}} }) {
+	death := &tally{removed: map[poolmgr.Reason]int64{"": 0}, died: map[string]int64{"": 0}}
+	for _, m := range report(example, func(string) *tally { return death }) {
 		ch <- m.Desc()
 	}
+	ch <- requestsTotal
+	ch <- requestTimes
+	ch <- requestWaits
 }
 
 // Collect implements [prometheus.Collector]. It calls the Manager's Stats once.
@@ -95,6 +102,6 @@ func (c *Collector) snapshot() []prometheus.Metric {
 		return nil
 	}
 	stats := c.manager.Stats()
-	c.prune(stats)
-	return report(stats, c.tally)
+	known := c.prune(stats)
+	return append(report(stats, c.tally), c.requests.report(known)...)
 }

@@ -49,7 +49,7 @@ func report(stats poolmgr.Stats, tallyOf func(environment string) *tally) []prom
 		all = append(all, prometheus.MustNewConstMetric(d, prometheus.CounterValue, float64(n), labels...))
 	}
 	times := func(d *prometheus.Desc, h *histogram, labels ...string) {
-		all = append(all, prometheus.MustNewConstHistogram(d, h.count, h.sum, h.buckets(), labels...))
+		all = append(all, h.metric(d, labels...))
 	}
 
 	gauge(backendUp, up(stats.BackendError))

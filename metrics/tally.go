@@ -3,6 +3,8 @@ package metrics
 import (
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/poolmgr/poolmgr"
 )
 
@@ -48,10 +50,10 @@ func (h *histogram) observe(d time.Duration) {
 	}
 }
 
-func (h *histogram) buckets() map[float64]uint64 {
+func (h *histogram) metric(d *prometheus.Desc, labels ...string) prometheus.Metric {
 	buckets := make(map[float64]uint64, len(bounds))
 	for i, bound := range bounds {
 		buckets[bound] = h.atMost[i]
 	}
-	return buckets
+	return prometheus.MustNewConstHistogram(d, h.count, h.sum, buckets, labels...)
 }

@@ -102,7 +102,7 @@ func run(ctx context.Context, opts options, log *slog.Logger) error {
 	go func() { _ = adminServer.Serve(admin) }()
 	defer adminServer.Close()
 	// The server stops first, so that no request meets a closed Manager.
-	err = serve(ctx, public, &proxy.Handler{Manager: manager, Route: functions.route, Logger: log}, opts)
+	err = serve(ctx, public, &proxy.Handler{Manager: manager, Route: functions.route, Logger: log, OnResult: collector.OnResult}, opts)
 
 	closing, cancel := context.WithTimeout(context.Background(), opts.maxFunctionTimeout+30*time.Second)
 	defer cancel()

@@ -152,7 +152,8 @@ func TestWithOnlyAShellItServesHelloFromAWarmProcess(t *testing.T) {
 	if got := fetch("GET", p.admin+"/healthz", ""); got != "200 ok" {
 		t.Errorf("health: %s", got)
 	}
-	if got := fetch("GET", p.admin+"/metrics", ""); !strings.Contains(got, `poolmgr_cold_start_seconds_count{environment="shell"} 1`) {
+	if got := fetch("GET", p.admin+"/metrics", ""); !strings.Contains(got, `poolmgr_cold_start_seconds_count{environment="shell"} 1`) ||
+		!strings.Contains(got, `poolmgr_requests_total{environment="",outcome="not-found"} 7`) {
 		t.Errorf("metrics: %s", got)
 	}
 }

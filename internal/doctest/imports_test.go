@@ -72,9 +72,10 @@ var layers = map[string]struct {
 	"kube":                  {own: "backend", modules: "golang.org/x/sync k8s.io/api k8s.io/apimachinery k8s.io/client-go k8s.io/klog/v2"},
 	"loader":                {own: ". backend internal/install internal/sidecar internal/specialize"},
 	"local":                 {own: "backend internal/tail internal/throttle", modules: "golang.org/x/sys"},
-	"metrics":               {own: ".", modules: "github.com/prometheus/client_golang"},
+	"metrics":               {own: ". proxy", modules: "github.com/prometheus/client_golang"},
 	"peers":                 {own: "backend"},
 	"proxy":                 {own: ". internal/throttle"},
+	"tracing":               {own: ". backend proxy", modules: "go.opentelemetry.io/otel"},
 }
 
 // sources parses this module's files by name, for every platform, tests apart.
