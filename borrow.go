@@ -263,8 +263,8 @@ func (cs *callers) sawPod(status backend.Status) {
 	}
 	watch, _ := cs.m.leftovers.view.Watch()
 	for _, b := range cs.byPod.Get(name) {
-		details, _ := format.DecodePod(record.Details)
-		unsharded := record.Function != "" && details.Term == 0 && !b.loan.Own() // an instance without Peers has adopted it
+		details, specialized := format.DecodePod(record.Details)
+		unsharded := specialized && details.Term == 0 && !b.loan.Own() // an instance without Peers has adopted it
 		if moved(b.info, status.Pod) {
 			cs.losePod(movedPod(name))
 		}

@@ -31,8 +31,9 @@ func (l *loans) followRecord() {
 		l.drainingSince = r.m.now
 	}
 	arriving, going := state < podlife.Serving, alive && state > podlife.Serving
-	// The next holder would drain a pod that serves, or put one back to use that is going.
-	undersold := alive && state == podlife.Serving && (stored.State != backend.StateServing || stored != p.record)
+	// The next holder would drain a pod that serves, overlook one, or put one back to use that is going.
+	undersold := alive && (state == podlife.Serving && (stored.State != backend.StateServing || stored != p.record) ||
+		state == podlife.Draining && stored.State == backend.StateReserved)
 	oversold := going && stored.State == backend.StateServing && p.reason != ReasonHandedOver
 	l.setUnsettled(l.shard != loan.Own && (arriving || !l.strayed && (undersold || oversold)))
 	l.setLingers(oversold || going && l.handing > 0)

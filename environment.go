@@ -24,6 +24,13 @@ type Environment struct {
 	// Eager fills the pool now and keeps it. By default the pool is made at the first request
 	// and removed when the environment has been unused for IdleTimeout.
 	Eager bool
+	// Reserve is how many of the pool's next pods are recorded ahead of their claim. A cold start on
+	// one waits for no write to the backend, and so works while that is down. The price is that after
+	// a crash they stay for Config.MaxFunctionTimeout, where other warm pods go at once.
+	//
+	// Stateful functions and those with Labels still wait for the write. With Config.Peers, so do
+	// those under a MaxPods or a quota.
+	Reserve int
 
 	// MaxPods caps the environment's pods in this instance, as Config.MaxPods caps them all.
 	// The default is no cap.
@@ -64,6 +71,7 @@ func (env *Environment) complete(cfg *Config) (string, error) {
 	env.MinWarm = min(env.MinWarm, env.MaxWarm)
 	if err := cmp.Or(
 		checkName("Environment.Name", env.Name),
+		notNegative("Environment.Reserve", env.Reserve),
 		notNegative("Environment.MaxPods", env.MaxPods),
 		notNegative("Environment.Concurrency", env.Concurrency),
 		setDefault("Environment.MaxPodsPerFunction", &env.MaxPodsPerFunction, defaultMaxPodsPerFunction),

@@ -23,7 +23,8 @@ type Specialization struct {
 	// pool had one.
 	Wait time.Duration
 	// Load is the time in the Specializer, retries included. Mark is the time that the backend
-	// took to record the claim. The two run side by side.
+	// took to record the claim. The two run side by side. Mark is zero if the pod was reserved
+	// and nobody waited for that.
 	Load, Mark time.Duration
 	// Total is the time from the start of the wait to the end of both.
 	Total time.Duration

@@ -115,13 +115,22 @@ func (fl *fleet) endAdoption(p *pod, status backend.Status) {
 	}
 }
 
-// claim gives a warm pod to a function, and returns the record that marks it so.
-func (fl *fleet) claim(p *pod, f *function, cancel context.CancelCauseFunc) backend.Record {
+// claim gives a warm pod to a function. It returns the record that marks it so, or nil if the
+// pod is reserved and can be used without waiting for that.
+func (fl *fleet) claim(p *pod, f *function, cancel context.CancelCauseFunc) *backend.Record {
 	p.function, p.cancel, p.loadedAt = f, cancel, fl.now
 	f.tenancy.seat(p)
 	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Specializing)
-	return fl.newRecord(p, backend.StateSpecializing)
+	if _, ok := fl.cfg.Backend.(backend.Labeler); ok && f.Tenant+string(f.limits.labels) != "" {
+		own, _ := f.limits.labels.parse() // they have been checked
+		fl.writer.Label(p.writes, backend.Labels{Tenant: f.Tenant, Own: own})
+	}
+	mark := fl.newRecord(p, backend.StateSpecializing)
+	if p.reserved = p.reserved && !f.needsMark(); p.reserved {
+		return nil
+	}
+	return &mark
 }
 
 // endLoad puts a pod to use, or with a reason has it go.
@@ -250,25 +259,28 @@ func (fl *fleet) watchDeletion(p *pod) {
 	}
 }
 
-// keepRecord keeps a serving pod's record current. A successor may adopt the pod only once that
-// says that the load succeeded. The first such write stands aside for the first request.
-func (fl *fleet) keepRecord(p *pod) {
+// keepRecord keeps the record of a function's pod current. A successor may adopt the pod only once
+// that says that the load succeeded. A write that nobody waits for stands aside for the first request.
+func (fl *fleet) keepRecord(p *pod, state backend.State) {
 	if at := p.life.Since() + p.pool.size.Quiet(); fl.now < at && p.record.State != backend.StateServing && p.recorded == p.function.limits {
 		p.task.MarkDirtyAt(at)
 	} else {
-		fl.write(p, backend.StateServing)
+		fl.write(p, state)
 	}
 }
 
 func (fl *fleet) write(p *pod, state backend.State) {
-	if state != p.record.State || p.function != nil && p.recorded != p.function.limits {
+	if p.reserved || state != p.record.State || p.function != nil && p.recorded != p.function.limits {
+		p.reserved = false
 		fl.writer.Update(p.writes, fl.newRecord(p, state))
 	}
 }
 
 func (fl *fleet) newRecord(p *pod, state backend.State) backend.Record {
 	p.record.State = state
-	if f := p.function; f != nil {
+	if f := p.function; f == nil {
+		p.record.Function, p.record.Details = placeholder(state)
+	} else {
 		l := f.limits
 		details := format.Pod{
 			Tenant: f.Tenant, Mode: l.mode.String(), Concurrency: l.concurrency, MaxPods: l.maxPods, IdleTimeout: l.idleTimeout, MaxLife: l.maxLife, Labels: string(l.labels),

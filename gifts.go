@@ -124,6 +124,9 @@ func (g *gifts) accept(giver string, answer loan.Message) {
 		Pod: backend.Pod(*answer.Pod), Phase: backend.Ready,
 		Record: backend.Record{Owner: giver, State: backend.StateWarm, Environment: pool.env.Name, Fingerprint: answer.Text},
 	}
+	if answer.Reserved {
+		status.Record.State = backend.StateReserved
+	}
 	if seen := view.Pod(status.Pod.Name); seen == nil || seen.Status.Phase < backend.Ready {
 		view.SawPod(status)
 	}
@@ -178,7 +181,9 @@ func (g *gifts) give(f *function, p *pod) {
 	o := g.requests[f]
 	delete(g.requests, f)
 	f.refuseAll(errDeclined)
-	g.node.Send(o.link(false), loan.Message{Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.key}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint()})
+	g.node.Send(o.link(false), loan.Message{
+		Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.key}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint(), Reserved: p.record.State == backend.StateReserved,
+	})
 	g.given[p.info.Name] = gift{p.status, g.m.now + writer.Timeout}
 	g.m.fleet.endOffer(p, ReasonHandedOver)
 }

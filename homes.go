@@ -129,7 +129,7 @@ func (h *homes) tick() {
 func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Verdict, *pool) {
 	record := p.Status.Record
 	switch state := h.state(shard.For(p.Key())); {
-	case record.Function == "":
+	case record.Function == "", record.State == backend.StateReserved:
 		_, given := h.gifts.given[p.Status.Pod.Name]
 		verdict.Delete = verdict.Delete && !given
 	case p.Details.Term != 0:
@@ -217,11 +217,17 @@ func (h *homes) drop(s int) {
 			m.fleet.forget(p)
 			continue
 		}
+		served := state == podlife.Serving || state == podlife.Draining && p.template == nil
+		if served && m.fleet.unmarked(p) { // the shard was taken from this instance, and its holder will not find the pod
+			p.loans.dropAll()
+			p.loans.writeOff()
+			continue
+		}
 		// One that is being deleted needs a clock too, since the next holder may get there first.
 		if clock, ok := p.loans.clock(); ok {
 			clocks = append(clocks, clock)
 		}
-		if state == podlife.Serving || state == podlife.Draining && p.template == nil {
+		if served {
 			status := p.status
 			if seen, _ := format.DecodePod(status.Record.Details); seen.Term <= p.loans.term { // or the next holder has it already
 				status.Record = m.fleet.writer.Stored(p.writes)

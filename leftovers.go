@@ -155,6 +155,9 @@ func (l *leftovers) adopted(p *pod, result writer.Result) {
 func (l *leftovers) deleted(p *scope.Pod, result writer.Result) {
 	l.deletes--
 	if r := result.Record; result.Err == nil && r.Owner != l.m.presence.member.ID() {
+		if r.State == backend.StateReserved {
+			r.Function = ""
+		}
 		l.m.report.removed(PodRemoved{Tenant: p.Details.Tenant, Function: r.Function, Version: r.Version, Environment: r.Environment, Pod: result.Pod, Reason: ReasonLeftover})
 	}
 	l.view.Written(p, result.Record, result.Err)

@@ -75,7 +75,7 @@ func (ln *lending) admit(borrower string, terms *loan.Function) (*function, erro
 	}
 	f, err := ln.m.admitTo(ln.catalog.pool(fn.Environment), &fn)
 	if err == nil {
-		f.lastCaller = borrower
+		f.lastCaller, f.exact = borrower, terms.Exact
 	}
 	return f, err
 }

@@ -139,6 +139,9 @@ func (m *manager) written(result writer.Result) {
 	}
 	if result.Retrying {
 		m.report.warn("a write failed; will retry", result.Record.Environment, "write", result.Op, "pod", result.Pod, "error", result.Err)
+		if p, ok := result.Owner.(*pod); ok {
+			m.fleet.retrying(p, result)
+		}
 		return
 	}
 	switch owner := result.Owner.(type) {

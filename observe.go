@@ -159,6 +159,8 @@ func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver b
 		return p.doubtful && p.watch != 0 && errors.Is(err, backend.ErrNotFound)
 	case result.Record.State == backend.StateOffered && err == nil:
 		fl.move(p, podlife.Offered)
+	case result.Record.State == backend.StateReserved && err == nil:
+		fl.endReserving(p)
 	case errors.Is(err, backend.ErrConflict), err != nil && p.life.State() == podlife.Offering:
 		fl.vanished(p, takenPod(p.info.Name))
 	case err != nil: // it is going, but may still be finishing requests

@@ -69,6 +69,11 @@ func (m *manager) serves(name string, k key) bool {
 	if p := m.fleet.pods.Get(name); p != nil {
 		return p.function != nil && p.function.key == k
 	}
+	if m.replicas != nil { // a loan may be ahead of the pod's record
+		for _, b := range m.replicas.callers.byPod.Get(name) {
+			return b.client.key == k
+		}
+	}
 	p := m.leftovers.view.Pod(name)
 	return p != nil && p.Details != format.Pod{} && identity.Of(p.Status.Record, p.Details) == k
 }

@@ -23,7 +23,7 @@ type pod struct {
 	life     podlife.Life
 	status   backend.Status // as last watched
 	watch    uint64         // the latest during which it was known to exist, or zero
-	record   backend.Record // as last given to the writer
+	record   backend.Record // as last given to the writer, or about to be
 	recorded limits         // what that says
 	writes   *writer.Pod
 	reason   Reason    // why it is going
@@ -34,6 +34,7 @@ type pod struct {
 
 	placement *backend.Placement // that it was created with
 
+	reserved bool // it is stored as that, and the writer has no later record
 	doubtful bool // its create failed, but may have happened
 	blamed   bool // its loss has been counted
 

@@ -42,6 +42,7 @@ func TestBadConfigurationNamesTheField(t *testing.T) {
 		"Environment.MinWarm":            env(poolmgr.Environment{MinWarm: math.MaxInt}),
 		"Environment.MaxWarm":            env(poolmgr.Environment{MinWarm: 5, MaxWarm: 4}),
 		"Environment.MaxPods ":           env(poolmgr.Environment{MaxPods: -1}),
+		"Environment.Reserve":            env(poolmgr.Environment{Reserve: -1}),
 		"Environment.Concurrency":        env(poolmgr.Environment{Concurrency: -1}),
 		"Environment.MaxPodsPerFunction": env(poolmgr.Environment{MaxPodsPerFunction: -1}),
 		"Environment.StartTimeout":       env(poolmgr.Environment{StartTimeout: -1}),

@@ -53,11 +53,15 @@ func (m *manager) reconcilePod(p *pod) {
 		if p.pool.templates.overdue(p) {
 			m.fleet.drain(p, ReasonLost)
 		}
+	case podlife.Specializing:
+		if p.reserved {
+			m.fleet.keepRecord(p, backend.StateSpecializing)
+		}
 	case podlife.Serving:
 		if reason := p.function.tend(p); reason != "" {
 			m.fleet.drain(p, reason)
 		} else {
-			m.fleet.keepRecord(p)
+			m.fleet.keepRecord(p, backend.StateServing)
 		}
 	case podlife.Draining:
 		m.fleet.finishDraining(p, m.examine(p))
@@ -85,8 +89,8 @@ func (m *manager) reconcileFunction(f *function) {
 	m.cache.file(f)
 }
 
-// reconcilePool hands out a pool's warm pods, gives up those that are not needed, and asks for
-// room for those that are missing. It takes one step at a time, which leaves the pool dirty.
+// reconcilePool hands out a pool's warm pods, gives up those that are not needed, reserves the next,
+// and asks for room for those that are missing. It takes one step at a time, which leaves the pool dirty.
 func (m *manager) reconcilePool(p *pool) {
 	if f, warm, line := p.match(); f != nil {
 		m.specialize(f, warm, line)
@@ -101,6 +105,10 @@ func (m *manager) reconcilePool(p *pool) {
 	}
 	if pods, reason := p.surplus(); len(pods) > 0 {
 		m.fleet.drainAll(pods, reason)
+		return
+	}
+	if warm := p.templates.current.nextToReserve(p.env.Reserve); warm != nil {
+		m.fleet.reserve(warm)
 		return
 	}
 	if f := p.nextSwap(); f != nil {

@@ -51,6 +51,9 @@ func (ts *templates) endRoll(state *plan.Pool) {
 
 // moved follows a pod from state to state.
 func (ts *templates) moved(p *pod, from, to podlife.State) {
+	if from == podlife.Warm && p.record.State == backend.StateReserved {
+		p.template.reserving--
+	}
 	switch t := p.template; {
 	case to == podlife.Starting:
 		t.starting.Append(&p.place)

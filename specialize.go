@@ -31,9 +31,9 @@ type attempt struct {
 	fn       Function
 	env      *Environment
 	loader   Specializer
-	mark     backend.Record
-	began    instant // when the wait for a pod did
-	late     bool    // a caller waits, and found no warm pod
+	mark     *backend.Record // nil if nobody waits for that
+	began    instant         // when the wait for a pod did
+	late     bool            // a caller waits, and found no warm pod
 	// impatience is how long a runtime that is not listening is waited for while there is another pod.
 	impatience time.Duration
 	event      Specialization
@@ -79,21 +79,19 @@ func (m *manager) specialize(f *function, p *pod, l claim.Line) {
 // run marks the pod and loads the function. The address goes out only when both have succeeded, so
 // a pod that is recorded as warm has never served a request.
 func (a *attempt) run(ctx context.Context) error {
-	var labels *backend.Labels
-	if _, ok := a.m.cfg.Backend.(backend.Labeler); ok && a.fn.Tenant+string(a.fn.Labels) != "" {
-		own, _ := a.fn.Labels.parse() // they have been checked
-		labels = &backend.Labels{Tenant: a.fn.Tenant, Own: own}
+	if a.mark == nil {
+		return a.load(ctx)
 	}
 	both, either := errgroup.WithContext(ctx)
 	if a.fn.Labels != "" {
 		both.SetLimit(1) // a network policy must know the pod before its code runs
 	}
-	both.Go(func() error { return a.markClaimed(either, labels) })
+	both.Go(func() error { return a.markClaimed(either) })
 	both.Go(func() error { return a.load(either) })
 	err := both.Wait()
 	// Another home keeps only a pod that is recorded as serving, so none may have state before that.
 	if a.mark.State = backend.StateServing; err == nil && a.m.replicas != nil && a.fn.Mode == Stateful {
-		err = a.markClaimed(ctx, nil)
+		err = a.markClaimed(ctx)
 	}
 	return err
 }
@@ -136,9 +134,9 @@ func (a *attempt) timed(took *time.Duration) func() {
 }
 
 // markClaimed records the claim in the backend.
-func (a *attempt) markClaimed(ctx context.Context, labels *backend.Labels) error {
+func (a *attempt) markClaimed(ctx context.Context) error {
 	defer a.timed(&a.event.Mark)()
-	switch status, err := a.m.fleet.writer.Mark(ctx, a.pod.writes, a.mark, labels); {
+	switch status, err := a.m.fleet.writer.Mark(ctx, a.pod.writes, *a.mark); {
 	case err == nil && status.Phase < backend.Failed:
 		return nil
 	case err == nil:

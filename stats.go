@@ -92,6 +92,8 @@ type EnvironmentStats struct {
 	Outdated int
 	// TargetWarm is the size that the pool is aiming for.
 	TargetWarm int
+	// Reserved is how many of its warm pods are recorded as reserved: see [Environment.Reserve].
+	Reserved int
 	// Leases and Waiters are the sums over its functions.
 	Leases, Waiters int
 	// Specializations counts the functions loaded. ColdStarts counts those of them that a caller
@@ -216,6 +218,7 @@ func (p *pool) stats() EnvironmentStats {
 	stats := EnvironmentStats{
 		Name: p.env.Name, Pods: podCounts(&p.counts), TargetWarm: p.target(), LastError: errorText(p.templates.current.cause(p.now)),
 		Specializations: p.specializations, ColdStarts: p.coldStarts, EmptyPoolWaits: p.emptyPoolWaits, Deaths: p.deaths,
+		Reserved: p.templates.current.reserved() + p.templates.previous.reserved(),
 	}
 	if !p.removed {
 		stats.Outdated = p.counts.Total() - p.fingerprints[p.fingerprint()]

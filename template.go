@@ -16,7 +16,8 @@ import (
 type template struct {
 	value                   any
 	fingerprint             string
-	starting, blocked, warm ranked.Heap[*pod] // oldest first
+	starting, blocked, warm ranked.Heap[*pod] // oldest first, after any that are reserved
+	reserving               int               // warm pods that are reserved, or about to be
 	doubtful                int               // failed creates that may have happened, and are not yet undone
 	health                  health.Template
 	waitsFor                string // what the backend last said that a pod of the scope's may be waiting for

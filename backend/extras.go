@@ -9,7 +9,7 @@ import (
 // checks it in a backend that has it. What the Backend's comment says of every method holds for this too.
 type Labeler interface {
 	// LabelPod is UpdatePod, and gives the pod labels in the same atomic write. Later updates leave
-	// them as they are. The Manager calls it once for a pod, apart from repeats, as it claims it.
+	// them as they are. The Manager calls it once for a pod, apart from repeats, to record the claim.
 	LabelPod(context.Context, UpdateRequest, Labels) (Status, error)
 }
 

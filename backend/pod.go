@@ -57,6 +57,9 @@ type State string
 const (
 	// StateWarm is a pod that has never served a request.
 	StateWarm State = "warm"
+	// StateReserved is a pod that its owner may specialize and use before it records that. Its
+	// Function is a placeholder, so that every release allows for requests on it.
+	StateReserved State = "reserved"
 	// StateSpecializing is a pod that was claimed for a function. It may be serving already.
 	StateSpecializing State = "specializing"
 	// StateServing is a pod whose function is known to have loaded.

@@ -29,3 +29,10 @@ func TestATenantsPodThatFormatTwoRecordedDecodesWhole(t *testing.T) {
 		t.Errorf("its details are %+v (%t), want %+v", details, ok, want)
 	}
 }
+
+func TestARecordedReservedPodIsNeitherGenericNorAFunctions(t *testing.T) {
+	got := statusOf(&readRecording(t, "../reserved/crashed").Pods[0]).Record
+	if _, trusted := stored.DecodePod(got.Details); trusted || got.State != backend.StateReserved || got.Function != stored.ReservedFunction || got.Details != stored.ReservedDetails {
+		t.Errorf("its record is %+v, and trusted: %t", got, trusted)
+	}
+}

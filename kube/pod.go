@@ -90,7 +90,7 @@ func (c *cluster) recordPatch(ctx context.Context, req backend.UpdateRequest) (p
 	// This is how field ownership is cleared. Nobody applies to these pods, and working out who
 	// owns what is much of the API server's time for this write and for every later one.
 	p.set("/metadata/managedFields", []struct{}{{}})
-	if req.Record.Function != "" && !c.noProtections {
+	if req.Record.Function != "" && req.Record.State != backend.StateReserved && !c.noProtections {
 		for _, protection := range protections {
 			p.copy(annotationPath(protection.key), annotationPath(protection.pending))
 		}

@@ -18,6 +18,8 @@ const (
 	Longest = 50 * 365 * 24 * time.Hour
 	// Stateful and SingleUse are the modes that clean-up and adoption treat apart.
 	Stateful, SingleUse = "stateful", "single-use"
+	// ReservedFunction and ReservedDetails stand in a reserved pod's record for those that it will have.
+	ReservedFunction, ReservedDetails = "poolmgr-reserved", `{"format":2}`
 )
 
 // Pod is a specialized pod's details. A generic pod has none.
@@ -49,9 +51,9 @@ func (p Pod) Encode() string {
 	return encode(p)
 }
 
-// DecodePod returns false for details that this release cannot trust.
+// DecodePod returns false for details that this release cannot trust, and for a reserved pod's.
 func DecodePod(text string) (p Pod, ok bool) {
-	if json.Unmarshal([]byte(text), &p) != nil || p.Format != version && p.Format != guarded {
+	if json.Unmarshal([]byte(text), &p) != nil || p.Format != version && p.Format != guarded || text == ReservedDetails {
 		return Pod{}, false
 	}
 	p.BusyFor = min(p.BusyFor, Longest)

@@ -38,13 +38,14 @@ func (m *Message) walk(c *codec) {
 	number(c, &m.Term)
 	number(c, &m.ID)
 	number(c, &m.IdleFor, &m.BusyFor, &m.Patience)
-	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All, &m.Hung, &m.Peek)
+	c.flags(&m.Standing, &m.Stopped, &m.Declined, &m.Again, &m.ExistingOnly, &m.Discard, &m.All, &m.Hung, &m.Peek, &m.Reserved)
 	c.text(&m.Instance, &m.Text)
 	c.list(&m.Borrowers)
 	if f := optional(c, &m.Function); f != nil {
 		c.text(&f.Tenant, &f.Name, &f.Version, &f.Environment, &f.Labels)
 		number(c, &f.Concurrency, &f.MaxPods, &f.Mode)
 		number(c, &f.IdleTimeout, &f.MaxLife)
+		c.flags(&f.Exact)
 	}
 	if p := optional(c, &m.Pod); p != nil {
 		c.text(&p.Name, &p.Address, &p.DirectAddress, &p.LoaderAddress, &p.Token, &p.Dir, &p.Node)

@@ -34,7 +34,7 @@ func fill(v reflect.Value, n *int64) {
 
 func full() (m Message) {
 	fill(reflect.ValueOf(&m).Elem(), new(int64))
-	m.Kind, m.Function.Exact = Grant, false
+	m.Kind = Grant
 	return m
 }
 

@@ -94,6 +94,7 @@ type Message struct {
 	Discard      bool
 	Hung         bool
 	Peek         bool // in an Ask: it wants no loan, only to hear that there is a pod
+	Reserved     bool // in a Gift: the pod is recorded as that
 	All          bool
 }
 
@@ -109,7 +110,7 @@ type Function struct {
 	Mode        int
 	MaxLife     time.Duration
 	Labels      string
-	// Exact says that only its home may give it a pod. It is not sent.
+	// Exact says that only its home may give it a pod.
 	Exact bool
 }
 

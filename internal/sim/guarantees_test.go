@@ -49,6 +49,8 @@ func (in *instance) checkUse(p *pod, f *function, address string, start moment) 
 		in.violate(1, "%v gave %v at %s for %v, but it is at %s for %v (loaded: %t)", in, p, address, f, p.address, p.function, p.loaded)
 	case state == backend.StateWarm:
 		in.violate(1, "%v gave %v while its record says warm", in, p)
+	case state == backend.StateReserved && (f.Mode == poolmgr.Stateful || f.Labels != ""):
+		in.violate(1, "%v gave %v for %v while its record says reserved", in, p, f)
 	case owner == nil:
 		in.violate(6, "%v gave %v, which was never its own", in, p)
 	case in.preceded(ban.moment, start):
@@ -64,7 +66,9 @@ func (in *instance) checkUse(p *pod, f *function, address string, start moment) 
 	if in.first(&p.firstUse); f.MaxLife != 0 && in.now() > p.firstUse.at+f.MaxLife {
 		in.violate(4, "%v gave %v %v after its first use, and its life is %v", in, p, in.now()-p.firstUse.at, f.MaxLife)
 	}
-	if label := in.cluster.Labels(p.name).Tenant; p.sound() && label != f.Tenant {
+	if state == backend.StateReserved {
+		in.reached[usedUnmarked]++
+	} else if label := in.cluster.Labels(p.name).Tenant; p.sound() && label != f.Tenant {
 		in.violate(1, "%v gave %v for %v, with the label of tenant %q", in, p, f, label)
 	}
 	// Pods that had the address earlier are dead, and now the instance can tell.
@@ -137,7 +141,10 @@ func (in *instance) checkCaps(p *pod) {
 func (in *instance) checkUpdate(p *pod, record backend.Record) {
 	old, owner := p.record, in.members[p.record.Owner]
 	p.record = record
-	if old.Function != "" && (old.Function != record.Function || old.Version != record.Version) {
+	switch {
+	case record.Function == "" && p.touched:
+		in.violate(1, "%v recorded %v as generic after a load", in, p)
+	case old.Function != "" && old.State != backend.StateReserved && (old.Function != record.Function || old.Version != record.Version):
 		in.violate(1, "%v changed the function of %v from %+v to %+v", in, p, old, record)
 	}
 	if old.Owner == record.Owner && owner.instance == in {
@@ -153,7 +160,7 @@ func (in *instance) checkUpdate(p *pod, record backend.Record) {
 	default:
 		in.violate(6, "%v took %v from %v, which is alive and had not offered it", in, p, owner.instance)
 	}
-	if record.Function != "" && !p.loaded || record.Function == "" && p.touched {
+	if record.Function != "" && !p.loaded || old.State == backend.StateReserved {
 		in.violate(1, "%v adopted %v, which is half specialized", in, p)
 	}
 	if p.rejectedBy != nil {

@@ -156,7 +156,7 @@ func newEnvironment(d dice, name, template string) poolmgr.Environment {
 	return poolmgr.Environment{
 		Name: name, Template: template,
 		MinWarm: oneOf(d, -1, 1, 2), MaxWarm: oneOf(d, 0, 2, 3), Eager: d.chance(0.3),
-		MaxPods:      oneOf(d, 0, 0, 0, 1, 3, 5),
+		MaxPods: oneOf(d, 0, 0, 0, 1, 3, 5), Reserve: oneOf(d, 0, 0, 1, 3),
 		StartTimeout: startTimeout, SpecializeTimeout: 3 * time.Second,
 	}
 }

@@ -250,6 +250,7 @@ const (
 	capReached     = "creates that filled a cap"
 	servedInOutage = "warm requests during an outage"
 	landedLate     = "writes that landed late"
+	usedUnmarked   = "uses of a pod that was recorded as reserved"
 
 	untriedAtLimit = "loads that gave an untried function all that it may have"
 	madeUpLoaded   = "loads of a made-up name"
@@ -284,7 +285,7 @@ const (
 
 var milestones = []string{
 	leaseGiven, addressGiven, addressReused, offerAdopted, crashAdopted, leftoverSwept,
-	liveMarkedDead, usedWhileDead, drainRanOut, capReached, servedInOutage, landedLate,
+	liveMarkedDead, usedWhileDead, drainRanOut, capReached, servedInOutage, landedLate, usedUnmarked,
 	untriedAtLimit, madeUpLoaded, typedNilGiven, keptFailing, keptDying, keptKilling, keptLogging,
 	deleteHung, quotaRefused, lifeCutShort, loopCleanedUp, lookupHeldUp, rejectedLeft, waitReported,
 	servedInOrder, besideHot, besideFlood, besideBurst, besideBroken, besideStuck, contestHeld,

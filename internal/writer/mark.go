@@ -29,9 +29,19 @@ type line struct {
 
 // Mark is an Update that a cold start waits for. It stands behind no other kind of call, sends no
 // Result, and gives up at a refusal or after Timeout. The time that it stands behind marks which
-// get an answer does not count. The pod must have had no Update. Labels, if any, need a backend.Labeler.
-func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record, labels *backend.Labels) (backend.Status, error) {
+// get an answer does not count. It takes the place of an Update of the pod that has not ended, which
+// then sends no Result either.
+func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backend.Status, error) {
 	since := time.Now()
+	w.mu.Lock()
+	overtaken, c := p.updating, p.update(record)
+	p.wanted = nil
+	w.mu.Unlock()
+	defer func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.finish(c, Result{})
+	}()
 	l := w.join(record.Environment)
 	defer w.leave(record.Environment, l)
 	select {
@@ -41,8 +51,6 @@ func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record, labels
 		return backend.Status{}, ctx.Err()
 	}
 	w.mu.Lock()
-	c := p.update(record)
-	c.labels = labels
 	if l.answeredAt.After(since) {
 		since = l.answeredAt
 	}
@@ -51,6 +59,10 @@ func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record, labels
 	defer cancel()
 	for {
 		status, err := w.send(ctx, c)
+		if errors.Is(err, backend.ErrConflict) && overtaken != nil { // it may have landed
+			c.when.State, overtaken = overtaken.record.State, nil
+			continue
+		}
 		w.mu.Lock()
 		if Answered(err) || errors.Is(err, backend.ErrRefused) {
 			l.answeredAt = time.Now()

@@ -19,7 +19,7 @@ func (r rig) burst(ctx context.Context, n int) (wait func() int) {
 	var failed atomic.Int32
 	for i := range n {
 		marks.Go(func() {
-			if _, err := r.Mark(ctx, NewPod(nil, fmt.Sprint("marked", i), record("busy", 0)), record("busy", 1), nil); err != nil {
+			if _, err := r.Mark(ctx, NewPod(nil, fmt.Sprint("marked", i), record("busy", 0)), record("busy", 1)); err != nil {
 				failed.Add(1)
 			}
 		})
@@ -70,7 +70,7 @@ func TestABurstOfMarksSlowsOnlyItsOwnCreatesAndUpdatesAndStopsNone(t *testing.T)
 			}
 		}
 		began := time.Now()
-		if _, err := r.Mark(t.Context(), NewPod(nil, "pod", record("other", 0)), record("other", 1), nil); err != nil || time.Since(began) != time.Second {
+		if _, err := r.Mark(t.Context(), NewPod(nil, "pod", record("other", 0)), record("other", 1)); err != nil || time.Since(began) != time.Second {
 			t.Errorf("another environment's mark got %v after %v", err, time.Since(began))
 		}
 		// Each is a second's calls, by kind, of the busy environment and of the other.

@@ -6,12 +6,14 @@ import "github.com/poolmgr/poolmgr/backend"
 // on the condition of the record before, and skips those that a later one replaces. Its delete and
 // its updates do not wait for each other, so that a record can say "draining" while the delete hangs.
 type Pod struct {
-	owner              any
-	name               string
-	stored             backend.Record
-	wanted             *backend.Record
-	deletion           *call // held back until the create has ended
-	creating, updating bool
+	owner    any
+	name     string
+	stored   backend.Record
+	wanted   *backend.Record
+	labels   *backend.Labels // until they are stored
+	updating *call           // the one in flight
+	deletion *call           // held back until the create has ended
+	creating bool
 }
 
 // NewPod returns a Pod whose record is, or is about to be, the given one. Results name the owner.
@@ -36,6 +38,13 @@ func (w *Writer) Update(p *Pod, record backend.Record) {
 	w.advance(p)
 }
 
+// Label has the pod's next Update or Mark give it labels. It needs a backend.Labeler.
+func (w *Writer) Label(p *Pod, labels backend.Labels) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	p.labels = &labels
+}
+
 // Delete deletes the pod if the condition holds. A create that has not been sent is dropped instead.
 func (w *Writer) Delete(p *Pod, when backend.Condition) {
 	w.mu.Lock()
@@ -51,8 +60,17 @@ func (w *Writer) Stored(p *Pod) backend.Record {
 	return p.stored
 }
 
+// update returns a call that is now the one in flight.
 func (p *Pod) update(record backend.Record) *call {
-	return &call{pod: p, op: Update, when: backend.Condition{Owner: p.stored.Owner, State: p.stored.State}, record: record}
+	p.updating = &call{pod: p, op: Update, labels: p.labels, when: backend.Condition{Owner: p.stored.Owner, State: p.stored.State}, record: record}
+	return p.updating
+}
+
+// overtaken reports whether a call is an update that a Mark or a Delete has made pointless.
+func (w *Writer) overtaken(c *call) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return c.op == Update && c.pod.updating != c
 }
 
 // advance queues the pod's calls whose turn has come.
@@ -60,8 +78,8 @@ func (w *Writer) advance(p *Pod) {
 	if p.creating {
 		return
 	}
-	if p.wanted != nil && !p.updating {
-		if p.updating = *p.wanted != p.stored; p.updating {
+	if p.wanted != nil && p.updating == nil {
+		if *p.wanted != p.stored {
 			w.enqueue(p.update(*p.wanted))
 		}
 		p.wanted = nil
@@ -85,8 +103,10 @@ func (w *Writer) finish(c *call, result Result) {
 		return // it stays as it is, so nothing more is sent
 	case c.op == Create:
 		p.creating = false
-	case c.op == Update:
-		p.updating = false
+	case c == p.updating:
+		p.updating = nil
+	case c.op == Delete: // an update that is refused would be repeated for ever
+		p.updating, p.wanted = nil, nil
 	}
 	w.advance(p)
 }

@@ -157,9 +157,12 @@ func (w *Writer) perform(c *call) {
 	result := Result{Owner: c.pod.owner, Pod: c.pod.name, Op: c.op, Record: c.record}
 	if c.op == Create && w.unwanted(c.pod) {
 		result.Op = Delete // it never existed, which is as good
-	} else {
+	} else if !w.overtaken(c) {
 		result.Status, result.Err = w.send(w.ctx, c)
 		result.Retrying = c.op != Create && !Answered(result.Err)
+	}
+	if w.overtaken(c) {
+		return
 	}
 	select {
 	case w.results <- result:
@@ -193,11 +196,13 @@ func (w *Writer) send(ctx context.Context, c *call) (status backend.Status, err 
 		} else {
 			status, err = w.backend.UpdatePod(ctx, request)
 		}
-		if err == nil {
-			w.mu.Lock()
-			c.pod.stored = c.record
-			w.mu.Unlock()
+		w.mu.Lock()
+		if p := c.pod; err == nil && c == p.updating {
+			if p.stored = c.record; c.labels != nil {
+				p.labels = nil
+			}
 		}
+		w.mu.Unlock()
 	case Delete:
 		err = w.backend.DeletePod(ctx, backend.DeleteRequest{Scope: w.scope, Name: c.pod.name, If: c.when})
 	}

@@ -248,7 +248,7 @@ func TestAMarkEndsAtAnAnswerARefusalOrTheTimeout(t *testing.T) {
 				return do()
 			})
 			began := time.Now()
-			_, err := r.Mark(t.Context(), p, record("env", 1), nil)
+			_, err := r.Mark(t.Context(), p, record("env", 1))
 			if took := time.Since(began); err != want || want == errLost && took != Timeout || want != errLost && took > 100*time.Millisecond {
 				t.Fatalf("got %v after %v, want %v", err, took, want)
 			}

@@ -72,7 +72,7 @@ func (in *instance) land(call fake.Call, do func() error) error {
 			in.reachMove(p, call.Record)
 		}
 		p.record = call.Record
-		p.crossed = p.crossed || p.record.Function != "" && !p.sharded()
+		p.crossed = p.crossed || p.record.Function != "" && p.record.State != backend.StateReserved && !p.sharded()
 	case fake.OpDeletePod:
 		in.log("%v deletes %s", in, p.name)
 		in.checkDelete(p)
@@ -87,6 +87,8 @@ func (in *instance) reachMove(p *pod, to backend.Record) {
 	switch sharded := strings.Contains(to.Details, `"term"`); {
 	case to.Function == "" && p.record.State == backend.StateWarm:
 		in.reached[podGiven]++
+	case to.Function == "" && p.record.State == backend.StateReserved:
+		in.reached[reservedGiven]++
 	case to.Function != "" && sharded != p.sharded():
 		in.reached[crossedOver]++
 	case sharded && len(p.requests) > 0:
@@ -139,6 +141,11 @@ func (in *instance) checkUse(p *pod, f *function, began int) {
 		in.fail("%v hands out %s after %s had replaced it", in, p.name, f.session.name)
 	case !p.lent && !f.session.harmed && !f.session.closedWith && f.evictions == 0 && f.evictedAt < f.session.loadedAt:
 		in.fail("the state in %s is lost: %v hands out %s", f.session.name, in, p.name)
+	}
+	if in.peers != nil && p.record.State == backend.StateReserved {
+		if in.reached[lentUnmarked]++; f.Mode == poolmgr.Stateful || f.MaxPods != 0 || f.Tenant != "" {
+			in.fail("%v hands out %s, which a new home of %v would overlook", in, p.name, f)
+		}
 	}
 	if in.peers != nil && !p.lent {
 		p.lent, f.session = true, p
@@ -202,6 +209,8 @@ const (
 	movedInUse    = "pods that moved under a request"
 	crossedOver   = "pods that passed between a replica and an instance with no Peers"
 	podGiven      = "warm pods given to a home that lacked their environment"
+	reservedGiven = "reserved pods given likewise"
+	lentUnmarked  = "loans of a pod that was recorded as reserved"
 	toldElsewhere = "callers told that the pod is elsewhere"
 	evictionEnded = "evictions that returned"
 	quotaFilled   = "pods that filled a tenant's quota"
@@ -210,6 +219,6 @@ const (
 )
 
 var milestones = []string{
-	movedInUse, crossedOver, podGiven, toldElsewhere, evictionEnded, quotaFilled, quotaDenied, quotaYielded, "pods removed as expired",
+	movedInUse, crossedOver, podGiven, reservedGiven, lentUnmarked, toldElsewhere, evictionEnded, quotaFilled, quotaDenied, quotaYielded, "pods removed as expired",
 	"pods removed as written-off", "pods removed as failed-open", "pods removed as cap", "pods removed as idle", "pods removed as outdated",
 }

@@ -124,7 +124,9 @@ func (w *world) those(match func(*instance) bool) []*instance {
 }
 
 func (w *world) environment(name string) poolmgr.Environment {
-	return poolmgr.Environment{Name: name, Template: oneOf(w, "v1", "v1", "v1", "v2"), MinWarm: oneOf(w, -1, 1, 2), SpecializeTimeout: 3 * time.Second}
+	return poolmgr.Environment{
+		Name: name, Template: oneOf(w, "v1", "v1", "v1", "v2"), MinWarm: oneOf(w, -1, 1, 2), Reserve: oneOf(w, 0, 1, 2), SpecializeTimeout: 3 * time.Second,
+	}
 }
 
 // start starts an instance. Some lack the second environment.
