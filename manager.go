@@ -32,7 +32,6 @@ type manager struct {
 	room      *room
 	presence  *presence
 	leftovers *leftovers
-	nodes     *nodes
 	timeouts  timeouts
 
 	ctx    context.Context // ends in stop
@@ -60,6 +59,7 @@ type shared struct {
 	random *rand.Rand
 	report *reporter
 	holds  *holds
+	nodes  *nodes
 
 	replicas *replicas // nil without Config.Peers
 

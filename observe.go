@@ -55,6 +55,9 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	if moved(p.info, status.Pod) && status.Phase < backend.Failed {
 		status.Phase, status.Reason = backend.Failed, movedPod(p.info.Name).Detail
 	}
+	if status.Pod.Node != p.status.Pod.Node {
+		p.pool.task.MarkDirty() // the refill may have been waiting for one more node
+	}
 	state, wasReady := p.life.State(), podlife.Ready(p.status)
 	if p.status = status; p.function != nil {
 		p.function.follow(p, state)

@@ -153,8 +153,8 @@ func (p *pool) target() int {
 }
 
 // refillTarget is how much of the target to start pods for now.
-func (p *pool) refillTarget(target int) int {
-	target, until := p.size.Refill(p.now, target)
+func (p *pool) refillTarget(state *plan.Pool) int {
+	target, until := p.size.Refill(p.now, state)
 	p.task.MarkDirtyAt(until)
 	return target - p.adoptingWarm
 }
@@ -187,7 +187,7 @@ func (p *pool) trialsAllowed() int {
 func (p *pool) snapshot() plan.Pool {
 	state := plan.Pool{
 		Rolling: p.templates.previous != nil, Claims: p.claims.ByClass(p.trialsAllowed()), Kept: p.claims.Pods(claim.Retry),
-		Target: p.target(), HasRoom: p.share.account.HasRoom(),
+		Target: p.target(), Nodes: p.nodes.detector.Nodes(), HasRoom: p.share.account.HasRoom(),
 	}
 	for side, t := range [...]*template{plan.Current: p.templates.current, plan.Previous: p.templates.previous} {
 		var pauseEnds instant
@@ -264,7 +264,7 @@ func (p *pool) nextSwap() *function {
 func (p *pool) nextStart() *template {
 	p.task.MarkDirty()
 	state := p.snapshot()
-	if side, _, lack := state.Start(p.refillTarget(state.Target)); lack > 0 {
+	if side, _, lack := state.Start(p.refillTarget(&state)); lack > 0 {
 		return p.templates.of(side)
 	}
 	return nil
@@ -281,7 +281,7 @@ func (p *pool) hopeless(outage error) ([]*function, error) {
 	}
 	state := p.snapshot()
 	t := p.templates.of(state.Source())
-	aboutToTry := p.share.want.Pods() > 0 && p.share.want.HasRoom() || p.refillTarget(state.Target) < state.Target
+	aboutToTry := p.share.want.Pods() > 0 && p.share.want.HasRoom() || p.refillTarget(&state) < state.Target
 	if !t.failing(p.now) || state.Unserved() <= 0 || aboutToTry {
 		return nil, nil
 	}
@@ -303,7 +303,7 @@ func (p *pool) beginLoad(loading *pod, l claim.Line, late bool) {
 		p.claims.BeginTrial(loading.function.Tenant)
 	}
 	if late {
-		p.size.LateLoad(p.now, +1)
+		p.size.LateLoad(+1)
 	}
 }
 
@@ -317,7 +317,7 @@ func (p *pool) cancelLoad(loading *pod) {
 func (p *pool) endLoad(a *attempt) {
 	p.task.MarkDirty()
 	if a.late {
-		p.size.LateLoad(p.now, -1)
+		p.size.LateLoad(-1)
 	}
 	if failed := a.event.Err != nil && !a.event.Canceled && a.blame <= health.DeafPod; a.line == claim.Trial {
 		if p.claims.EndTrial(a.fn.Tenant, failed); failed {

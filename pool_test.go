@@ -87,7 +87,7 @@ func TestABurstStartsItsPodsSideBySideAndThePoolSettles(t *testing.T) {
 	})
 }
 
-func TestAPoolGrowsOnceLateCallersAreServedOrAfterOneStartTime(t *testing.T) {
+func TestAPoolIsRefilledOnceABurstIsServedOrAfterThreeStartTimes(t *testing.T) {
 	const startTime, minWarm, callers = 2 * time.Second, 3, 10
 	for _, load := range []time.Duration{time.Second, 20 * time.Second} {
 		inWorld(t, func(w *world) {
@@ -100,10 +100,35 @@ func TestAPoolGrowsOnceLateCallersAreServedOrAfterOneStartTime(t *testing.T) {
 				calls = append(calls, m.begin(numbered(i)))
 			}
 			size := func() int { return m.env().Pods.Warm + m.env().Pods.Starting }
-			pass(startTime + min(load, startTime) - time.Millisecond)
-			equal(w, "pool while the late callers' functions load", size(), minWarm)
+			pass(min(startTime+load, 3*startTime) - time.Millisecond)
+			equal(w, "pool while the late callers' functions load", size(), 0)
 			pass(2 * time.Millisecond)
 			between(w, "pool just after", size(), 2*minWarm, 100)
+			for _, call := range calls {
+				call.get().Release()
+			}
+		})
+	}
+}
+
+func TestInABurstTheRefillTakesOnlyNodesThatCallersLeaveFree(t *testing.T) {
+	for nodes, refill := range map[int]int{1: 0, 4: 0, 8: 2, 40: 3} {
+		inWorld(t, func(w *world) {
+			var names []string
+			for i := range nodes {
+				names = append(names, fmt.Sprint("node", i))
+			}
+			w.cluster.SetNodes(names...)
+			w.startsTake(2 * time.Second)
+			m := w.start(poolmgr.Config{}, poolmgr.Environment{MinWarm: 3, MaxWarm: 3, Eager: true})
+			pass(time.Minute)
+			m.conn.SetLag(100 * time.Millisecond) // the pods are seen on their nodes after the refill is due
+			var calls []*pending
+			for i := range 10 {
+				calls = append(calls, m.begin(numbered(i)))
+			}
+			pass(300 * time.Millisecond)
+			equal(w, fmt.Sprintf("pods starting on %d nodes", nodes), m.env().Pods.Starting, 7+refill)
 			for _, call := range calls {
 				call.get().Release()
 			}

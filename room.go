@@ -136,7 +136,7 @@ func (s *share) ask() {
 	if state.Unserved() > 0 && s.guess(p.templates.of(state.Source())) {
 		state = p.snapshot()
 	}
-	side, class, lack := state.Start(p.refillTarget(state.Target))
+	side, class, lack := state.Start(p.refillTarget(&state))
 	request := quota.Request{Class: class, Pods: lack}
 	if class <= quota.Trial {
 		request.Doubts = max(state.Stocks[side].Starting-state.Claims[quota.Spread]+1-p.trialsAllowed(), 1)

@@ -130,12 +130,22 @@ func BenchmarkTenFunctions(b *testing.B) {
 		ours = append(ours, burst(10, func(int) time.Duration { return h.request(newName()) })...)
 		r.clear(h)
 
-		r.floorPods(3)
+		ready := r.floorPods(3)
 		time.Sleep(calm + offset)
-		floor = append(floor, burst(7, func(int) time.Duration { return timed(func() { r.create(false)() }) })...)
+		floor = append(floor, burst(10, func(i int) time.Duration {
+			return timed(func() {
+				if i < len(ready) {
+					r.serve(ready[i])
+				} else {
+					r.serve(r.create(false)())
+				}
+			})
+		})...)
 		r.clear()
 	}
-	atMost("10 functions at once on a pool of 3 p95, against creating 7 pods", ours.p95(), floor.p95(), 1.25)
+	const work = "10 functions at once on a pool of 3 %s, against 3 ready pods and 7 created directly"
+	atMost(fmt.Sprintf(work, "p50"), ours.p50(), floor.p50(), 1.25)
+	atMost(fmt.Sprintf(work, "p95"), ours.p95(), floor.p95(), 1.25)
 }
 
 func BenchmarkFiftyFunctions(b *testing.B) {

@@ -37,6 +37,7 @@ type rig struct {
 	language
 	ns     *e2e.Namespace
 	api    *http.Client
+	load   poolmgr.Specializer
 	direct backend.Backend // only creates and watches the floor's pods
 
 	mu    sync.Mutex
@@ -49,6 +50,10 @@ func newRig(b *testing.B, l language) *rig {
 	r := &rig{B: b, language: l, ns: e2e.NewNamespace(b), ready: map[string]chan backend.Pod{}}
 	var err error
 	r.api, err = rest.HTTPClientFor(r.ns.REST)
+	check(b, err)
+	r.load, err = loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) {
+		return loader.Code{Bytes: []byte(r.code)}, nil
+	}})
 	check(b, err)
 	check(b, r.ns.Do(http.MethodPost, "configmaps", map[string]any{
 		"metadata": map[string]string{"name": "code"}, "data": map[string]string{"code": l.code},
@@ -95,11 +100,7 @@ func (r *rig) host(warm int, services bool) *host {
 }
 
 func (r *rig) hostWith(warm int, cfg poolmgr.Config) *host {
-	load, err := loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) {
-		return loader.Code{Bytes: []byte(r.code)}, nil
-	}})
-	check(r.B, err)
-	cfg.Specializer, cfg.Environments = load, []poolmgr.Environment{{Name: "env", Template: r.template(), MinWarm: warm, Eager: true}}
+	cfg.Specializer, cfg.Environments = r.load, []poolmgr.Environment{{Name: "env", Template: r.template(), MinWarm: warm, Eager: true}}
 	m, err := poolmgr.New(r.Context(), cfg)
 	check(r.B, err)
 	return &host{m, r, warm}
@@ -185,6 +186,18 @@ func (r *rig) loadDirectly(pod backend.Pod) {
 	body := strings.NewReader(`{"filepath": "/code/code", "functionName": ""}`)
 	_, err := e2e.Answer(e2e.Client.Post("http://"+pod.Address+"/v2/specialize", "application/json", body))
 	check(r.B, err)
+}
+
+// serve sends the code straight to a pod's sidecar, as soon as that listens, and calls the function.
+func (r *rig) serve(pod backend.Pod) {
+	for deadline := time.Now().Add(e2e.Patience); ; time.Sleep(time.Millisecond) {
+		err := r.load.Specialize(r.Context(), pod, poolmgr.Function{Name: "f", Environment: "env"})
+		if !errors.Is(err, poolmgr.ErrNotStarted) || time.Now().After(deadline) {
+			check(r.B, err)
+			r.call(pod.Address)
+			return
+		}
+	}
 }
 
 // writeLabel is the least that records a claim: one conditional label, with an answer that is not decoded.

@@ -165,7 +165,7 @@ func TestTheTargetCoversASteadyRateAndFallsBackAfterIt(t *testing.T) {
 		if got := float64(s.Target(now)); got < min(mean, float64(s.Max)) || got > 10*mean {
 			t.Errorf("the target is %v, for %.1f claims in a start time", got, mean)
 		}
-		if n, until := s.Refill(now+50*time.Millisecond, 7); n != 7 || until != 0 {
+		if n, until := s.Refill(now+50*time.Millisecond, &Pool{Target: 7}); n != 7 || until != 0 {
 			t.Errorf("50 ms after the last claim, the refill is %d of 7, until %v", n, until)
 		}
 
@@ -186,15 +186,33 @@ func TestTheTargetCoversASteadyRateAndFallsBackAfterIt(t *testing.T) {
 	})
 }
 
-func TestLateLoadsHoldBackGrowthForOneStartTimeAtMost(t *testing.T) {
-	s := Size{Min: 2, Max: 100}
-	s.Started(time.Second)
-	s.LateLoad(time.Minute, +1)
-	if n, until := s.Refill(time.Minute, 10); n != 2 || until != time.Minute+time.Second {
-		t.Errorf("meanwhile the refill is %d, until %v", n, until)
+func TestTheRefillYieldsToABurstButNotToAStream(t *testing.T) {
+	const ms = time.Millisecond
+	type step struct {
+		at                                time.Duration
+		waiting, starting, loading, nodes int
+		want                              int
 	}
-	if n, _ := s.Refill(time.Minute+time.Second, 10); n != 10 {
-		t.Errorf("one start time later it is %d", n)
+	for name, steps := range map[string][]step{
+		"until all are served":     {{0, 7, 0, 0, 1, 0}, {900 * ms, 3, 3, 4, 1, 0}, {1000 * ms, 0, 0, 1, 1, 1}, {1100 * ms, 0, 0, 0, 1, 5}},
+		"for three start times":    {{0, 7, 0, 0, 1, 0}, {2999 * ms, 7, 7, 0, 1, 0}, {3000 * ms, 7, 7, 0, 1, 5}, {3100 * ms, 13, 12, 0, 1, 5}},
+		"but for a spare":          {{0, 1, 0, 0, 0, 1}},
+		"but for free nodes":       {{0, 7, 0, 0, 3, 0}, {10 * ms, 7, 7, 0, 8, 2}, {20 * ms, 7, 9, 0, 40, 5}},
+		"unless more callers come": {{0, 7, 0, 0, 1, 0}, {500 * ms, 8, 7, 0, 1, 0}, {501 * ms, 9, 8, 0, 1, 5}},
+		"unless pods were coming":  {{0, 7, 7, 0, 1, 5}},
+		"again in the next":        {{0, 7, 0, 0, 1, 0}, {5000 * ms, 0, 0, 0, 1, 5}, {6000 * ms, 7, 5, 0, 1, 0}},
+	} {
+		var s Size
+		s.Started(time.Second)
+		for _, step := range steps {
+			p := Pool{Target: 5, Nodes: step.nodes}
+			p.Claims[quota.Cold], p.Stocks[Current].Starting = step.waiting, step.starting
+			s.LateLoad(step.loading)
+			if n, until := s.Refill(time.Hour+step.at, &p); n != step.want || (n < p.Target) != (until > time.Hour+step.at) {
+				t.Errorf("%s: at %+v the refill is %d, until %v", name, step, n, until)
+			}
+			s.LateLoad(-step.loading)
+		}
 	}
 }
 

@@ -39,6 +39,7 @@ type Pool struct {
 	Claims  [quota.Refill]int // the pods that functions wait for, by class
 	Kept    int               // functions whose callers gave up, and may try again
 	Target  int
+	Nodes   int  // those that the scope has pods on
 	HasRoom bool // one more pod fits under the caps
 }
 

@@ -2,10 +2,18 @@
 // its template changes. It acts on nothing.
 package plan
 
-import "time"
+import (
+	"time"
 
-// trimInterval is how long a pool is too large before it gives up half of the excess.
-const trimInterval = 15 * time.Second
+	"github.com/poolmgr/poolmgr/internal/quota"
+)
+
+const (
+	// trimInterval is how long a pool is too large before it gives up half of the excess.
+	trimInterval = 15 * time.Second
+	// burstStarts is for how many start times at most the refill yields to a burst.
+	burstStarts = 3
+)
 
 // Smooth folds a sample into a moving average that is zero only before the first.
 func Smooth(average, sample time.Duration) time.Duration {
@@ -24,11 +32,10 @@ type Size struct {
 	refillAt  time.Duration
 	trimAt    time.Duration // zero unless the pool is too large
 
-	// While functions load for callers who found the pool empty, their runtimes may still be
-	// booting. More pods would take processors from them, so the pool is refilled but does not grow.
-	lateLoads  int
-	lateTarget int
-	lateUntil  time.Duration // one start time later, when it grows regardless
+	// A burst lasts from when callers need more pods than are on their way until all are served.
+	inBurst             bool
+	burstAt, yieldUntil time.Duration
+	lateLoads           int // for callers who found the pool empty; their runtimes may still be booting
 }
 
 // Started notes how long a pod took to become ready.
@@ -53,12 +60,7 @@ func (s *Size) Claimed(now time.Duration) {
 func (s *Size) PutOff(until time.Duration) { s.refillAt = until }
 
 // LateLoad counts a load in (+1) or out (-1) whose caller found the pool empty.
-func (s *Size) LateLoad(now time.Duration, delta int) {
-	if s.lateLoads == 0 {
-		s.lateTarget, s.lateUntil = s.Target(now), now+s.startTime
-	}
-	s.lateLoads += delta
-}
+func (s *Size) LateLoad(delta int) { s.lateLoads += delta }
 
 // Target returns the size that the pool aims for, apart from claims.
 func (s *Size) Target(now time.Duration) int {
@@ -66,14 +68,27 @@ func (s *Size) Target(now time.Duration) int {
 }
 
 // Refill returns how much of the target to start pods for now, and if that is not all, until when.
-func (s *Size) Refill(now time.Duration, target int) (int, time.Duration) {
-	switch {
+//
+// Pods that start on one node slow each other. So in a burst the pool gets only the nodes that the
+// callers' pods leave free, and one pod more, in case a lone caller's hangs. Callers who still come
+// after half a start time are no burst but a stream, and the refill is for them.
+func (s *Size) Refill(now time.Duration, p *Pool) (int, time.Duration) {
+	callers := p.Claimed(quota.Trial) + s.lateLoads
+	switch short := p.Unserved() > 0; {
+	case callers == 0:
+		s.inBurst, s.yieldUntil = false, 0
+	case short && !s.inBurst:
+		s.inBurst, s.burstAt, s.yieldUntil = true, now, now+burstStarts*s.startTime
+	case short && now > s.burstAt+s.startTime/2:
+		s.yieldUntil = 0
+	}
+	switch free := max(p.Nodes, 1) + 1 - callers; {
 	case now < s.refillAt:
 		return 0, s.refillAt
-	case s.lateLoads > 0 && now < s.lateUntil && target > s.lateTarget:
-		return s.lateTarget, s.lateUntil
+	case now < s.yieldUntil && free < p.Target:
+		return max(free, 0), s.yieldUntil
 	}
-	return target, 0
+	return p.Target, 0
 }
 
 // Trim returns how many of the pool's excess pods to give up now, and when to ask again, or zero.

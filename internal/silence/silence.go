@@ -97,6 +97,9 @@ func (d *Detector) node(name string) *node {
 	return n
 }
 
+// Nodes returns how many nodes it knows of.
+func (d *Detector) Nodes() int { return d.nodes.Len() }
+
 // Gone takes in a report of the watch.
 func (d *Detector) Gone(name string) {
 	if p := d.pods.Get(name); p != nil {
