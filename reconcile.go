@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/podlife"

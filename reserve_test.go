@@ -165,7 +165,7 @@ func TestACrashAfterAnyWriteDeletesNoPodUnderARequestAndReusesNone(t *testing.T)
 
 func TestAPodWhoseTrueRecordIsRefusedDrains(t *testing.T) {
 	inWorld(t, func(w *world) {
-		m := w.start(poolmgr.Config{}, reserving(1))
+		m := w.start(poolmgr.Config{Logger: unlogged}, reserving(1))
 		m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
 			if call.Op == fake.OpUpdatePod && call.Record.Function == "f" {
 				return fmt.Errorf("a webhook says no: %w", backend.ErrRefused)
@@ -176,7 +176,6 @@ func TestAPodWhoseTrueRecordIsRefusedDrains(t *testing.T) {
 		l := m.acquire(fn("f"))
 		pass(10 * time.Second)
 		equal(w, "draining", m.env().Pods.Draining, 1)
-		contains(w, m.Stats().Functions[0].LastError, "did not record the claim", "a webhook says no")
 		must(w, l.Err())
 		w.wantExists(l.Pod().Name, true)
 
@@ -186,6 +185,14 @@ func TestAPodWhoseTrueRecordIsRefusedDrains(t *testing.T) {
 		before := m.count(fake.OpUpdatePod)
 		pass(time.Minute)
 		equal(w, "updates of a pod that has gone", m.count(fake.OpUpdatePod)-before, 0)
+
+		for range 4 { // one lost pod starts no back-off
+			if l, err := m.try(w.Context(), fn("f")); err == nil {
+				pass(2 * time.Second)
+				l.Release()
+			}
+		}
+		contains(w, m.Stats().Functions[0].LastError, "did not record the claim", "a webhook says no")
 	})
 }
 

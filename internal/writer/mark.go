@@ -34,7 +34,8 @@ type line struct {
 func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backend.Status, error) {
 	since := time.Now()
 	w.mu.Lock()
-	overtaken, c := p.updating, p.update(record)
+	overtaken := p.updating
+	c := p.update(record)
 	p.wanted = nil
 	w.mu.Unlock()
 	defer func() {

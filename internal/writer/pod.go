@@ -14,6 +14,7 @@ type Pod struct {
 	updating *call           // the one in flight
 	deletion *call           // held back until the create has ended
 	creating bool
+	deleted  bool // no more updates are sent, or one that is refused would be repeated for ever
 }
 
 // NewPod returns a Pod whose record is, or is about to be, the given one. Results name the owner.
@@ -70,7 +71,7 @@ func (p *Pod) update(record backend.Record) *call {
 func (w *Writer) overtaken(c *call) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return c.op == Update && c.pod.updating != c
+	return c.op == Update && (c.pod.updating != c || c.pod.deleted)
 }
 
 // advance queues the pod's calls whose turn has come.
@@ -105,8 +106,8 @@ func (w *Writer) finish(c *call, result Result) {
 		p.creating = false
 	case c == p.updating:
 		p.updating = nil
-	case c.op == Delete: // an update that is refused would be repeated for ever
-		p.updating, p.wanted = nil, nil
+	case c.op == Delete:
+		p.deleted = true
 	}
 	w.advance(p)
 }

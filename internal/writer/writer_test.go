@@ -194,8 +194,8 @@ func TestAHangingLaneIsNoWiderThanItsWidthAndHoldsUpNoOther(t *testing.T) {
 			if len(hanging) != width || len(results) != want {
 				t.Errorf("%v: %d calls hang and %d have ended, want %d and %d", op, len(hanging), len(results), width, want)
 			}
-			// The calls time out. A create is not repeated, and one that was never sent is dropped.
-			if r.collect(Timeout); op == Create && (len(hanging) != width || len(r.fake.Pods()) > 0) || op != Create && len(hanging) != 2*width {
+			// The calls time out. Only deletes go on, since the other calls are of pods that are no longer wanted.
+			if r.collect(Timeout); op != Delete && (len(hanging) != width || len(r.fake.Pods()) > 0) || op == Delete && len(hanging) != 2*width {
 				t.Errorf("%v: after the timeout, %d calls have been sent", op, len(hanging))
 			}
 		})
