@@ -217,11 +217,14 @@ func (t *Trace) readInvocations(path string) ([]id, error) {
 	return ids, err
 }
 
-// minuteColumns returns the columns whose names are numbers, in the order of those numbers.
+// minutePrefix takes in what joins the word to the number, or "minute-1" would count backwards.
+var minutePrefix = regexp.MustCompile(`^minute[-.]?`)
+
+// minuteColumns returns the columns that are named like "1" or "minute_1", in the order of their numbers.
 func minuteColumns(t *table) ([]int, error) {
 	byMinute := map[int]int{}
 	for column, name := range t.header {
-		if n, err := strconv.ParseFloat(name, 64); err == nil && n == math.Trunc(n) && math.Abs(n) < math.MaxInt32 {
+		if n, err := strconv.ParseFloat(minutePrefix.ReplaceAllString(name, ""), 64); err == nil && n == math.Trunc(n) && math.Abs(n) < math.MaxInt32 {
 			minute := int(n)
 			if _, twice := byMinute[minute]; twice {
 				return nil, t.errorf("there are two columns for minute %d", minute)
@@ -231,7 +234,7 @@ func minuteColumns(t *table) ([]int, error) {
 	}
 	minutes := slices.Sorted(maps.Keys(byMinute))
 	if len(minutes) == 0 {
-		return nil, t.errorf("the header has no column of a minute, such as 1")
+		return nil, t.errorf("the header has no column of a minute, such as 1 or minute_1")
 	}
 	var columns []int
 	for i, minute := range minutes {
