@@ -8,6 +8,7 @@ import (
 
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/agenda"
+	"github.com/poolmgr/poolmgr/internal/keepalive"
 	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
@@ -60,6 +61,7 @@ type shared struct {
 	report *reporter
 	holds  *holds
 	nodes  *nodes
+	budget *keepalive.Budget // nil without Adaptive.Budget
 
 	replicas *replicas // nil without Config.Peers
 
@@ -83,7 +85,7 @@ func newManager(cfg Config) *manager {
 		done:   make(chan struct{}),
 	}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
-	m.report = newReporter(&m.cfg)
+	m.report, m.budget = newReporter(&m.cfg), newBudget(cfg.KeepAlive)
 	m.nodes, m.holds = &nodes{m: m}, &holds{m: m}
 	m.nodes.backend, _ = cfg.Backend.(backend.Nodes)
 	m.room = newRoom(cfg.MaxPods)

@@ -24,6 +24,7 @@ func (f *function) loaded(p *pod, a *attempt) (replaced bool) {
 	}
 	if f.outlook.Loaded(f.pool.now, a.event.Total-a.event.Wait); a.event.ColdStart {
 		f.coldStarts++
+		f.history.Delayed(a.event.Total)
 	}
 	if old := a.replaces; old != nil && old.Slot().InService() && !old.Slot().Spent() {
 		f.serving.Replace(old, p)

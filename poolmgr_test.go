@@ -34,6 +34,7 @@ func TestBadConfigurationNamesTheField(t *testing.T) {
 		"Config.HeartbeatTimeout":        func(c *poolmgr.Config) { c.HeartbeatTimeout = 15 },
 		"Config.MaxPods":                 func(c *poolmgr.Config) { c.MaxPods = -1 },
 		"Config.MaxWaiters":              func(c *poolmgr.Config) { c.MaxWaiters = -1 },
+		"Adaptive.Budget":                func(c *poolmgr.Config) { c.KeepAlive = poolmgr.Adaptive{Budget: -1} },
 		"Adaptive.MaxFunctions":          func(c *poolmgr.Config) { c.KeepAlive = poolmgr.Adaptive{MaxFunctions: -1} },
 		"Environment.Name is required":   func(c *poolmgr.Config) { c.Environments = []poolmgr.Environment{{}} },
 		"used twice":                     func(c *poolmgr.Config) { c.Environments = []poolmgr.Environment{{Name: "a"}, {Name: "a"}} },

@@ -36,7 +36,7 @@ func idle(p *pod) bool {
 	case f.limits.mode == Stateful:
 		until = max(slot.LastUsed(), f.lastUsed) + timeout // a caller may have waited for it in vain
 	case planned:
-		until = f.lastUsed + f.history.Plan(timeout).KeepUntil(now-f.lastUsed)
+		until = f.keepUntil()
 		if slot.LookedUp() != 0 {
 			until = max(until, slot.LookedUp()+timeout) // as Lookup promised
 		}
@@ -62,17 +62,13 @@ func (f *function) planned() bool {
 func (f *function) sleep() (planned bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	now := f.pool.now
 	f.pool.used(f.lastUsed)
 	f.coldStarts, f.warmedUp, f.outlook.Traffic = 0, false, claim.Traffic{}
 	if f.outlook.Expect(0); !f.planned() {
 		f.spec = nil
 		return false
 	}
-	if at := f.lastUsed + f.history.Plan(f.pool.cfg.IdleTimeout).WarmAt; at > now && f.health.Err(now) == nil {
-		f.outlook.Expect(at)
-		f.task.MarkDirtyAt(at)
-	}
+	f.expectCall()
 	return true
 }
 

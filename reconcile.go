@@ -85,6 +85,7 @@ func (m *manager) reconcileFunction(f *function) {
 	default:
 		more, roll = f.serve(noPod)
 	}
+	f.settleBudget()
 	more, roll = f.tenancy.limit(more, roll)
 	f.pool.claim(f, more, roll)
 	m.cache.file(f)

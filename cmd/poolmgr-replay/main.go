@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -105,6 +106,7 @@ func parse(args []string, help io.Writer) (o options, err error) {
 	flags.SetOutput(io.Discard)
 	flags.BoolVar(&o.json, "json", false, "print an object keyed by policy, with each function's figures")
 	fixed := flags.String("fixed", "3m,10m", "idle `timeouts` to compare with the adaptive policy")
+	budgets := flags.String("budget", "10m", "`timeouts` to give the adaptive policy as its Budget")
 	flags.IntVar(&o.minWarm, "min-warm", 0, "the pool's MinWarm (0: the library's default; negative: none)")
 	flags.IntVar(&o.maxWarm, "max-warm", 0, "the pool's MaxWarm (0: the library's default; negative: none)")
 	flags.IntVar(&o.concurrency, "concurrency", 0, "calls that a pod serves at once (0: no limit)")
@@ -133,21 +135,35 @@ func parse(args []string, help io.Writer) (o options, err error) {
 		return o, errors.New("-concurrency, -day, -functions, -start and -load cannot be negative")
 	}
 	o.folder = folders[0]
-	o.policies, err = policies(*fixed)
+	o.policies, err = policies(*fixed, *budgets)
 	return o, err
 }
 
-func policies(fixed string) (all []policy, err error) {
-	seen := map[time.Duration]bool{}
-	for _, text := range strings.FieldsFunc(fixed, func(r rune) bool { return r == ',' || r == ' ' }) {
+func policies(fixed, budgets string) ([]policy, error) {
+	plain, err := timeouts("fixed", fixed)
+	if err != nil {
+		return nil, err
+	}
+	limited, err := timeouts("budget", budgets)
+	for i, p := range plain {
+		plain[i].name = "fixed-" + p.name
+	}
+	for i, p := range limited {
+		limited[i].name, limited[i].keepAlive = "adaptive-"+p.name, poolmgr.Adaptive{Budget: p.idleTimeout}
+	}
+	return slices.Concat(plain, []policy{{name: "adaptive", keepAlive: poolmgr.Adaptive{}}}, limited), err
+}
+
+// timeouts returns a policy for each distinct duration in a flag's list, named as that is written.
+func timeouts(flagName, list string) (all []policy, err error) {
+	for _, text := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == ' ' }) {
 		timeout, err := time.ParseDuration(text)
 		if err != nil || timeout <= 0 {
-			return nil, fmt.Errorf("-fixed has %q, which is not a positive duration such as 10m", text)
+			return nil, fmt.Errorf("-%s has %q, which is not a positive duration such as 10m", flagName, text)
 		}
-		if !seen[timeout] {
-			seen[timeout] = true
-			all = append(all, policy{name: "fixed-" + text, idleTimeout: timeout})
+		if !slices.ContainsFunc(all, func(p policy) bool { return p.idleTimeout == timeout }) {
+			all = append(all, policy{name: text, idleTimeout: timeout})
 		}
 	}
-	return append(all, policy{name: "adaptive", keepAlive: poolmgr.Adaptive{}}), nil
+	return all, nil
 }

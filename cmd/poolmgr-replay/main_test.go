@@ -85,7 +85,7 @@ func TestTheProgramPrintsOnlyJSONOnStdoutAndProgressOnStderr(t *testing.T) {
 	if err := json.Unmarshal(stdout, &got); err != nil {
 		t.Fatalf("%v in %s", err, stdout)
 	}
-	for policy, want := range map[string]float64{"fixed-3m": 4, "fixed-10m": 1, "adaptive": 1} {
+	for policy, want := range map[string]float64{"fixed-3m": 4, "fixed-10m": 1, "adaptive": 1, "adaptive-10m": 1} {
 		if r := got[policy]; r["cold_starts"] != want || r["specializations"] == nil || r["pod_minutes"] == nil {
 			t.Errorf("%s: got %v, want %v cold starts", policy, r, want)
 		}
@@ -183,6 +183,7 @@ func TestBadArgumentsNameTheCause(t *testing.T) {
 		{[]string{dir, dir}, 2, "name one folder"},
 		{[]string{"-nope", dir}, 2, "-nope"},
 		{[]string{"-fixed=10", dir}, 2, `-fixed has "10"`},
+		{[]string{"-budget=0", dir}, 2, `-budget has "0"`},
 		{[]string{"-start=-1s", dir}, 2, "cannot be negative"},
 		{[]string{"-min-warm=5", "-max-warm=2", dir}, 1, "MaxWarm"},
 		{[]string{t.TempDir()}, 1, "has no invocations.csv"},

@@ -44,15 +44,34 @@ const (
 
 // A History is what has been learned of one function. The zero value has seen nothing.
 type History struct {
-	recent  [16]float32 // the latest gaps that were not short, newest first; zero is none
-	calm    uint8       // gaps since the last short one, up to calmGaps
-	current bool        // best takes in all of recent
-	best    Plan
+	recent   [16]float32 // the latest gaps that were not short, newest first; zero is none
+	calm     uint8       // gaps since the last short one, up to calmGaps
+	discount uint8       // what a Budget takes off coldStartCost
+	current  bool        // best takes in all of the above
+	best     Plan
+	delay    time.Duration
+	tab      tab
+}
+
+// Delayed notes that the present calls waited so long for a pod. The History may be nil.
+func (h *History) Delayed(wait time.Duration) {
+	if h != nil {
+		h.delay = wait
+	}
+}
+
+// Delay returns how much sooner the latest calls would have ended had there been a pod.
+func (h *History) Delay() time.Duration { return h.delay }
+
+func (h *History) setDiscount(minutes float64) {
+	if d := uint8(minutes); d != h.discount {
+		h.discount, h.current = d, false
+	}
 }
 
 // Observe takes in a request that finds the function unused for so long. It is nearly free.
 func (h *History) Observe(gap time.Duration) {
-	if gap < ShortGap {
+	if h.delay = 0; gap < ShortGap {
 		h.calm = 0
 		return
 	}
@@ -68,7 +87,7 @@ func (h *History) Plan(idleTimeout time.Duration) Plan {
 		if n := slices.Index(known, 0); n >= 0 {
 			known = known[:n]
 		}
-		h.best, h.current = newForecast(known).cheapestPlan(), true
+		h.best, h.current = newForecast(known).cheapestPlan(coldStartCost-float64(h.discount)), true
 	}
 	p := h.best
 	switch {
@@ -114,12 +133,12 @@ func (f forecast) outlasts(t float64) float64 {
 	return sum / (priorWeight + float64(len(f.gaps)))
 }
 
-// cheapestPlan returns the plan with the least expected cost.
+// cheapestPlan returns the plan with the least expected cost, at the given price of a cold start.
 //
 // Having a pod during one step of time gains a cold start if the call comes in that step, and
 // costs the step if the call has not come before. Neither depends on any other step, so the
 // best plan is the first steps, and one later run of them, with the greatest sum: one pass finds it.
-func (f forecast) cheapestPlan() Plan {
+func (f forecast) cheapestPlan(price float64) Plan {
 	// An option is a plan's beginning, and what that gains.
 	type option struct{ gain, keep, warmAt, until float64 }
 	var best, kept option                   // of all plans so far, and of those with no second pod
@@ -136,7 +155,7 @@ func (f forecast) cheapestPlan() Plan {
 		t += step
 		before := waiting
 		waiting = f.outlasts(t)
-		total += coldStartCost*(before-waiting) - step*(before+waiting)/2
+		total += price*(before-waiting) - step*(before+waiting)/2
 
 		if total > kept.gain {
 			kept = option{gain: total, keep: t}

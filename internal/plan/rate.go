@@ -5,13 +5,16 @@ import (
 	"time"
 )
 
+// mostCover is the most pods that a pool adds for each claim that it expects in one start time.
+const mostCover = 3
+
 // poolSize returns how many pods, warm or starting, a pool needs so that a claim rarely finds
 // none warm. Each claim is replaced one start time later, so the pool must cover the claims of
 // one start time: their mean, and a margin for chance and for error in the rate. Chance weighs
 // more on few claims, so the cover runs from three times the mean down to twice.
 func poolSize(perSecond float64, startTime time.Duration, minWarm, maxWarm int) int {
 	mean := perSecond * startTime.Seconds()
-	cover := min(3*mean, max(2*mean, 0.6*mean+2.95*math.Sqrt(mean)))
+	cover := min(mostCover*mean, max(2*mean, 0.6*mean+2.95*math.Sqrt(mean)))
 	return int(min(float64(minWarm)+cover, float64(maxWarm)))
 }
 

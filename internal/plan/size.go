@@ -44,6 +44,9 @@ func (s *Size) Started(took time.Duration) { s.startTime = Smooth(s.startTime, t
 // StartTime returns the usual time for that, or zero if it is unknown.
 func (s *Size) StartTime() time.Duration { return s.startTime }
 
+// ClaimCost returns the most pod time by which one more claim makes the pool grow, at a steady rate.
+func (s *Size) ClaimCost() time.Duration { return mostCover * s.startTime }
+
 // Quiet returns how long the work that follows a cold start stands aside, so as not to compete
 // with it for the backend. It is too short to matter next to a pod's start.
 func (s *Size) Quiet() time.Duration { return min(s.startTime/20, 50*time.Millisecond) }

@@ -128,7 +128,7 @@ func (w *world) newInstance(d dice) *instance {
 		MaxPods:            oneOf(d, 0, 0, 2, 4, 8),
 		MaxWaiters:         oneOf(d, 3, 1000),
 		Handover:           d.chance(0.65),
-		KeepAlive:          oneOf[poolmgr.KeepAlive](d, nil, nil, nil, poolmgr.Adaptive{}),
+		KeepAlive:          oneOf[poolmgr.KeepAlive](d, nil, nil, poolmgr.Adaptive{Budget: time.Minute}, poolmgr.Adaptive{}),
 	}
 	for _, name := range environments {
 		env := in.define(newEnvironment(d, name, oneOf(d, "v1", "v1", "v1", "v1", "v2")))

@@ -140,7 +140,7 @@ func (w *world) start(peers bool) *instance {
 		MaxFunctionTimeout: oneOf(w, longestRequest, 2*longestRequest),
 		MaxPods:            oneOf(w, 0, 0, 0, 6),
 		Handover:           w.chance(0.6),
-		KeepAlive:          oneOf[poolmgr.KeepAlive](w, nil, nil, nil, poolmgr.Adaptive{}),
+		KeepAlive:          oneOf[poolmgr.KeepAlive](w, nil, nil, poolmgr.Adaptive{Budget: time.Minute}, poolmgr.Adaptive{}),
 	}
 	if in.capped = cfg.MaxPods != 0; peers {
 		in.peers = in.conn.Peers()
