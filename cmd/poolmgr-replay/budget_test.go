@@ -60,8 +60,13 @@ func TestABudgetIsNeverExceededOnGeneratedTraces(t *testing.T) {
 		fixed, budgeted := againstFixed(t, timeout, writeTrace(t, minutes, functions...), "-start="+start)
 		t.Logf("%d functions of kinds %v, %d minutes, budget %s, start %v: %.4f of the pod-minutes, %d cold starts against %d",
 			len(functions), kinds, minutes, timeout, start, budgeted.PodMinutes/fixed.PodMinutes, budgeted.ColdStarts, fixed.ColdStarts)
-		if budgeted.PodMinutes > fixed.PodMinutes {
-			t.Errorf("got %.3f pod-minutes, and the fixed timeout has %.3f", budgeted.PodMinutes, fixed.PodMinutes)
+		var over float64
+		for i, f := range budgeted.Functions {
+			over += f.PodMinutes - fixed.Functions[i].PodMinutes
+		}
+		// Warm pods are outside the budget, and the moment at which a pool shrinks can differ by seconds.
+		if all := budgeted.PodMinutes - fixed.PodMinutes; over > 0 || all > 0.25 {
+			t.Errorf("got %.3f more pod-minutes than the fixed timeout for functions, and %.3f with warm pods", over, all)
 		}
 	})
 }
