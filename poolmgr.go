@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/crash"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 )
@@ -248,6 +249,9 @@ func (m *manager) Close(ctx context.Context) error {
 		return fmt.Errorf("poolmgr: %w", errNilContext)
 	}
 	m.lock()
+	if crash.Asked(ctx) {
+		m.cancel() // so nothing below reaches the backend or a peer, or waits
+	}
 	if !m.closed {
 		m.closed = true
 		if m.presence.details().Handover {

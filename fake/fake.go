@@ -1,18 +1,18 @@
 // Package fake is a backend in memory, for tests.
 //
 // It keeps every promise of package backend, so a Manager behaves on it as it does on a cluster.
-// It opens no socket unless [Backend.Serve] asks for one, has no goroutine of its own, and takes
+// It opens no socket unless it is asked to serve, has no goroutine of its own, and takes
 // its time from package time, so it works inside testing/synctest.
 //
 // Pods are Ready at once. To make things go wrong, use [Backend.SetStart], [Backend.SetPhase],
 // [Backend.Kill], [Backend.Remove], [Backend.Vanish] and [Backend.Evict] on pods,
 // [Backend.SetNodeSilent] on nodes, and [Backend.SetHook], [Backend.SetLag], [Backend.SetOutage] and
 // [Backend.BreakWatches] on the connection. [Backend.Print] gives a pod output.
+// [Crash] kills a Manager. With [Backend.ServeCode], packages loader and proxy work on the fake.
 package fake
 
 import (
 	"cmp"
-	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -49,7 +49,7 @@ type cluster struct {
 	nodes      []*node
 	network    network // has its own lock
 	start      func(backend.CreateRequest) Start
-	handler    func(backend.Pod) http.Handler
+	serving    serving
 }
 
 // A key identifies a pod or an instance.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/http"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -42,13 +41,13 @@ func (b *Backend) create(req backend.CreateRequest) error {
 
 	// The test's own functions run between two spells under the lock, so that they may use the Backend.
 	var (
-		exists  bool
-		plan    func(backend.CreateRequest) Start
-		handler func(backend.Pod) http.Handler
-		start   Start
+		exists bool
+		plan   func(backend.CreateRequest) Start
+		serves serving
+		start  Start
 	)
 	err := b.reach(func(c *cluster) error {
-		exists, plan, handler = c.pods.Get(p.key) != nil, c.start, c.handler
+		exists, plan, serves = c.pods.Get(p.key) != nil, c.start, c.serving
 		return nil
 	})
 	if err != nil || exists {
@@ -57,8 +56,8 @@ func (b *Backend) create(req backend.CreateRequest) error {
 	if plan != nil {
 		start = plan(req)
 	}
-	if handler != nil {
-		if p.server, err = b.serve(p, handler); err != nil {
+	if serves.handler != nil {
+		if p.server, err = b.serve(p, serves); err != nil {
 			return err
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"os"
 	"time"
 
 	"github.com/poolmgr/poolmgr/backend"
@@ -19,23 +20,37 @@ import (
 func (b *Backend) Serve(f func(backend.Pod) http.Handler) {
 	c := b.lock()
 	defer c.mu.Unlock()
-	c.handler = f
+	c.serving = serving{handler: f}
+}
+
+// serving says what new pods serve.
+type serving struct {
+	handler func(backend.Pod) http.Handler // nil if nothing
+	dir     string                         // where they have their folders, or empty if they have none
 }
 
 type server struct {
 	address string
+	dir     string
 	http    http.Server
 	done    chan struct{}
 }
 
-func (b *Backend) serve(p *pod, f func(backend.Pod) http.Handler) (*server, error) {
+func (b *Backend) serve(p *pod, what serving) (*server, error) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, podError(p.name, fmt.Errorf("%w: %w", backend.ErrRefused, err))
 	}
 	s, info := &server{address: l.Addr().String(), done: make(chan struct{})}, backend.Pod{Name: p.name}
 	setAddress(&info, s.address)
-	handler := f(info)
+	if what.dir != "" {
+		if s.dir, err = os.MkdirTemp(what.dir, "pod"); err != nil {
+			_ = l.Close()
+			return nil, podError(p.name, fmt.Errorf("%w: %w", backend.ErrRefused, err))
+		}
+		info.Dir, p.status.Pod.Dir = s.dir, s.dir
+	}
+	handler := what.handler(info)
 	if handler == nil {
 		handler = http.NotFoundHandler()
 	}
@@ -59,5 +74,6 @@ func (s *server) close() {
 	if s != nil {
 		_ = s.http.Close()
 		<-s.done
+		_ = os.RemoveAll(s.dir) // does nothing if there is none
 	}
 }

@@ -20,7 +20,7 @@ var layers = map[string]struct {
 	passive      bool
 	own, modules string // this module's packages, and other modules
 }{
-	".":                     {own: "backend internal/agenda internal/backoff internal/claim internal/format internal/health internal/identity internal/keepalive internal/link internal/loan internal/outbox internal/plan internal/podlife internal/quota internal/ranked internal/replica internal/scope internal/shard internal/shrink internal/silence internal/slots internal/throttle internal/writer", modules: "github.com/hashicorp/golang-lru/v2 golang.org/x/sync"},
+	".":                     {own: "backend internal/agenda internal/backoff internal/claim internal/crash internal/format internal/health internal/identity internal/keepalive internal/link internal/loan internal/outbox internal/plan internal/podlife internal/quota internal/ranked internal/replica internal/scope internal/shard internal/shrink internal/silence internal/slots internal/throttle internal/writer", modules: "github.com/hashicorp/golang-lru/v2 golang.org/x/sync"},
 	"backend":               {},
 	"backend/backendtest":   {own: "backend"},
 	"cmd/poolmgr-loader":    {own: "internal/install internal/sidecar"},
@@ -31,10 +31,11 @@ var layers = map[string]struct {
 	"examples/python":       {},
 	"examples/router":       {own: ". backend examples/node examples/python kube loader local metrics peers proxy", modules: "github.com/prometheus/client_golang k8s.io/api k8s.io/apimachinery"},
 	"examples/sandbox":      {own: ". backend examples/python kube loader local peers proxy", modules: "k8s.io/api k8s.io/apimachinery"},
-	"fake":                  {own: "backend internal/shrink internal/tail"},
+	"fake":                  {own: "backend internal/crash internal/shrink internal/tail"},
 	"internal/agenda":       {passive: true, own: "internal/ranked"},
 	"internal/backoff":      {passive: true},
 	"internal/claim":        {passive: true, own: "internal/plan internal/quota internal/ranked internal/shrink internal/slots"},
+	"internal/crash":        {},
 	"internal/e2e":          {own: ".", modules: "k8s.io/api k8s.io/apimachinery k8s.io/client-go"},
 	"internal/e2e/host":     {own: ". kube loader peers proxy", modules: "k8s.io/api"},
 	"internal/e2e/tiny":     {},
