@@ -136,6 +136,27 @@ func TestInABurstTheRefillTakesOnlyNodesThatCallersLeaveFree(t *testing.T) {
 	}
 }
 
+func TestBatchesThatFollowEachOtherDoNotStarveTheRefill(t *testing.T) {
+	inWorld(t, func(w *world) {
+		const startTime = 2 * time.Second
+		w.startsTake(startTime)
+		m := w.start(poolmgr.Config{}, poolmgr.Environment{MinWarm: 3, MaxWarm: 40, Eager: true})
+		pass(time.Minute)
+		took := timed(func() {
+			for batch := range 10 {
+				var calls []*pending
+				for i := range 10 {
+					calls = append(calls, m.begin(numbered(10*batch+i)))
+				}
+				for _, call := range calls {
+					call.get().Release()
+				}
+			}
+		})
+		between(w, "the time of 10 batches", took, startTime, 6*startTime)
+	})
+}
+
 func TestThePoolFollowsDemand(t *testing.T) {
 	const startTime, minWarm = 2 * time.Second, 3
 	inWorld(t, func(w *world) {

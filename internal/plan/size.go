@@ -78,7 +78,7 @@ func (s *Size) Target(now time.Duration) int {
 func (s *Size) Refill(now time.Duration, p *Pool) (int, time.Duration) {
 	callers := p.Claimed(quota.Trial) + s.lateLoads
 	switch short := p.Unserved() > 0; {
-	case callers == 0:
+	case callers == 0 && now >= s.refillAt: // or one batch after another would never let it begin
 		s.inBurst, s.yieldUntil = false, 0
 	case short && !s.inBurst:
 		s.inBurst, s.burstAt, s.yieldUntil = true, now, now+burstStarts*s.startTime
