@@ -281,7 +281,7 @@ func (p *pool) hopeless(outage error) ([]*function, error) {
 	}
 	state := p.snapshot()
 	t := p.templates.of(state.Source())
-	aboutToTry := p.share.want.Pods() > 0 && p.share.want.HasRoom() || p.refillTarget(&state) < state.Target
+	aboutToTry := p.share.want.Pods() > 0 && p.share.want.HasRoom() || p.size.IsPutOff(p.now)
 	if !t.failing(p.now) || state.Unserved() <= 0 || aboutToTry {
 		return nil, nil
 	}

@@ -157,6 +157,23 @@ func TestBatchesThatFollowEachOtherDoNotStarveTheRefill(t *testing.T) {
 	})
 }
 
+func TestABurstHearsAsSoonAsOneCallerThatPodsCannotStart(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsTake(time.Minute)
+		m := w.start(poolmgr.Config{Logger: unlogged}, poolmgr.Environment{Eager: true})
+		pass(2 * time.Minute)
+		w.cluster.SetStart(func(backend.CreateRequest) fake.Start { return fake.Start{Block: "no such image"} })
+		var calls []*pending
+		for i := range 6 {
+			calls = append(calls, m.begin(numbered(i)))
+		}
+		for _, call := range calls[3:] {
+			call.wantError(poolmgr.ErrCannotStart, "no such image")
+			between(w, "the wait", call.took, 3*time.Second, 4*time.Second)
+		}
+	})
+}
+
 func TestThePoolFollowsDemand(t *testing.T) {
 	const startTime, minWarm = 2 * time.Second, 3
 	inWorld(t, func(w *world) {

@@ -62,6 +62,9 @@ func (s *Size) Claimed(now time.Duration) {
 // PutOff keeps the pool from refilling before the given time.
 func (s *Size) PutOff(until time.Duration) { s.refillAt = until }
 
+// IsPutOff reports whether that time, or the pause after a claim, has yet to end.
+func (s *Size) IsPutOff(now time.Duration) bool { return now < s.refillAt }
+
 // LateLoad counts a load in (+1) or out (-1) whose caller found the pool empty.
 func (s *Size) LateLoad(delta int) { s.lateLoads += delta }
 
