@@ -109,7 +109,7 @@ func (m *manager) reconcilePool(p *pool) {
 		m.fleet.drainAll(pods, reason)
 		return
 	}
-	if warm := p.templates.current.nextToReserve(p.env.Reserve); warm != nil {
+	if warm := p.nextToReserve(); warm != nil {
 		m.fleet.reserve(warm)
 		return
 	}

@@ -16,12 +16,16 @@ import (
 // record follows the claim, in keepRecord. A pod is never recorded as warm again by the same owner,
 // since that write could land late, under a request.
 
-// nextToReserve returns a warm pod if the template has fewer reserved than wanted, or nil.
-func (t *template) nextToReserve(wanted int) *pod {
-	if t.reserving < min(wanted, t.warm.Len()) {
-		for p := range t.warm.All() {
-			if p.record.State != backend.StateReserved {
-				return p
+// nextToReserve returns a warm pod if too few are reserved of the template that fills the pool, or nil.
+func (p *pool) nextToReserve() *pod {
+	if p.env.Reserve == 0 {
+		return nil
+	}
+	state := p.snapshot()
+	if t := p.templates.of(state.Source()); t.reserving < min(p.env.Reserve, t.warm.Len()) {
+		for warm := range t.warm.All() {
+			if warm.record.State != backend.StateReserved {
+				return warm
 			}
 		}
 	}

@@ -273,3 +273,19 @@ func TestAReservedPodOutlivesItsHomeForABorrowersRequest(t *testing.T) {
 		w.wantExists(l.Pod().Name, false)
 	})
 }
+
+func TestAPoolThatFallsBackOnItsOldTemplateGoesOnReserving(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsBy()
+		env := poolmgr.Environment{Name: "env", Eager: true, Reserve: 2, Template: oldImage}
+		m := w.start(poolmgr.Config{Logger: unlogged}, env)
+		pass(time.Minute)
+		env.Template = fake.Start{Block: "no such image"}
+		must(w, m.SetEnvironment(env))
+		for i := range 4 {
+			m.call(numbered(i))
+			pass(10 * time.Second)
+			equal(w, "reserved", m.env().Reserved, 2)
+		}
+	})
+}
