@@ -87,7 +87,7 @@ func (c *cache) selected(which identity.Selection) (found []*function) {
 func (c *cache) get(p *pool, k key) *function {
 	f := c.find(k)
 	if f == nil {
-		f = &function{key: k.Clone(), pool: p}
+		f = &function{key: k.Clone(), pool: p, exact: c.replicas != nil}
 		c.functionAgenda.Enrol(&f.task, f)
 		c.functions.Store(f.key, f)
 		if f.Tenant != "" {

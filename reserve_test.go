@@ -289,3 +289,23 @@ func TestAPoolThatFallsBackOnItsOldTemplateGoesOnReserving(t *testing.T) {
 		}
 	})
 }
+
+func TestANewHomeRecordsAnExactFunctionsPodFirstBeforeItHasHadACall(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.startsTake(time.Second)
+		home, next := w.replica(poolmgr.Config{}, reserving(3)), w.replica(poolmgr.Config{}, reserving(3))
+		pass(10 * time.Second)
+		f := home.homed(limited("f", 1, 1))
+		must(w, next.SetMinPods(f, 1))
+		pass(time.Minute)
+		must(w, home.Close(w.Context()))
+		pass(time.Minute)
+
+		next.updatesTake(writeTime)
+		w.cluster.Remove(w.pods(f.Name)[0])
+		pass(time.Minute)
+		loads := eventsOf[poolmgr.Specialization](next)
+		equal(w, "loads", len(loads), 1)
+		equal(w, "the wait for its record", loads[0].Mark, writeTime)
+	})
+}

@@ -25,7 +25,7 @@ type function struct {
 	filing           filing                 // the cache's
 	tenancy          *tenancy               // its own; nil without a tenant
 	lastCaller       string                 // with Config.Peers, the replica that has its latest Spec
-	exact            bool                   // with Config.Peers, whether its pods must be counted across a crash
+	exact            bool                   // with Config.Peers, whether its pods must be counted across a crash; true until a call says
 
 	mu sync.Mutex // guards the rest, and each pod's usage
 
