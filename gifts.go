@@ -182,7 +182,7 @@ func (g *gifts) give(f *function, p *pod) {
 	delete(g.requests, f)
 	f.refuseAll(errDeclined)
 	g.node.Send(o.link(false), loan.Message{
-		Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.key}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint(), Reserved: p.record.State == backend.StateReserved,
+		Kind: loan.Gift, ID: o.id, Function: &loan.Function{Key: f.key}, Pod: (*loan.Pod)(&p.info), Text: p.fingerprint(), Reserved: p.reserved,
 	})
 	g.given[p.info.Name] = gift{p.status, g.m.now + writer.Timeout}
 	g.m.fleet.endOffer(p, ReasonHandedOver)

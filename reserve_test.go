@@ -196,31 +196,60 @@ func TestAPodWhoseTrueRecordIsRefusedDrains(t *testing.T) {
 	})
 }
 
-func TestAClaimDoesNotWaitForAReservationThatIsOnItsWay(t *testing.T) {
-	for name, reserve := range map[string]func(do func() error) error{
-		"is refused":       func(func() error) error { return backend.ErrRefused },
-		"lands late":       func(do func() error) error { time.Sleep(time.Minute); return do() },
-		"has a slow reply": func(do func() error) error { defer time.Sleep(time.Minute); return do() },
+// withReservationsOnTheirWay gives a test a function that has an instance begin three which do not end.
+func withReservationsOnTheirWay(t *testing.T, test func(w *world, reserve func(*instance))) {
+	for name, write := range map[string]func(do func() error) error{
+		"refused":      func(func() error) error { return backend.ErrRefused },
+		"landing late": func(do func() error) error { time.Sleep(time.Minute); return do() },
+		"slow to end":  func(do func() error) error { defer time.Sleep(time.Minute); return do() },
 	} {
-		inWorld(t, func(w *world) {
+		inSubworld(t, name, func(w *world) {
 			w.startsTake(time.Second)
-			m := w.start(poolmgr.Config{IdleTimeout: time.Hour}, reserving(3))
-			m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
-				if call.Record.State == backend.StateReserved {
-					return reserve(do)
-				}
-				return do()
+			test(w, func(m *instance) {
+				m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+					if call.Record.State == backend.StateReserved {
+						return write(do)
+					}
+					return do()
+				})
+				must(w, m.SetEnvironment(poolmgr.Environment{Name: "env", Eager: true, Reserve: 3}))
+				pass(2 * time.Second)
 			})
-			pass(2 * time.Second)
-			pod := m.atOnce(fn("f"))
-			equal(w, "the function, if the reservation "+name, w.record(pod).Function, "f")
-			pass(2 * time.Minute)
-			equal(w, "its state", w.record(pod).State, backend.StateServing)
-			equal(w, "its pod", m.atOnce(fn("f")), pod)
-			m.setHook(nil)
-			pass(2 * time.Minute)
 		})
 	}
+}
+
+func TestAClaimDoesNotWaitForAReservationThatIsOnItsWay(t *testing.T) {
+	withReservationsOnTheirWay(t, func(w *world, reserve func(*instance)) {
+		m := w.start(poolmgr.Config{IdleTimeout: time.Hour})
+		reserve(m)
+		pod := m.atOnce(fn("f"))
+		equal(w, "the function", w.record(pod).Function, "f")
+		pass(2 * time.Minute)
+		equal(w, "its state", w.record(pod).State, backend.StateServing)
+		equal(w, "its pod", m.atOnce(fn("f")), pod)
+	})
+}
+
+func TestAnOfferDoesNotWaitForAReservationThatIsOnItsWay(t *testing.T) {
+	withReservationsOnTheirWay(t, func(w *world, reserve func(*instance)) {
+		m := w.start(poolmgr.Config{Handover: true})
+		reserve(m)
+		must(w, m.Close(w.Context()))
+		equal(w, "offered", w.inState(backend.StateOffered), 3)
+	})
+}
+
+func TestAGiftIsNotLostToAReservationThatIsOnItsWay(t *testing.T) {
+	withReservationsOnTheirWay(t, func(w *world, reserve func(*instance)) {
+		home, giver := w.replica(poolmgr.Config{}, poolmgr.Environment{Name: "other"}), w.replica(poolmgr.Config{})
+		pass(time.Minute)
+		reserve(giver)
+		pod := giver.atOnce(home.homed(fn("f")))
+		pass(2 * time.Minute)
+		equal(w, "its owner", w.record(pod).Owner, home.id())
+		equal(w, "pods given", giver.removals()[poolmgr.ReasonHandedOver], 1)
+	})
 }
 
 func TestReservedPodsAreHandedOverAsWarmOnes(t *testing.T) {

@@ -94,7 +94,7 @@ type Message struct {
 	Discard      bool
 	Hung         bool
 	Peek         bool // in an Ask: it wants no loan, only to hear that there is a pod
-	Reserved     bool // in a Gift: the pod is recorded as that
+	Reserved     bool // in a Gift: the pod is known to be recorded as that
 	All          bool
 }
 

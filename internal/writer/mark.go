@@ -29,12 +29,10 @@ type line struct {
 
 // Mark is an Update that a cold start waits for. It stands behind no other kind of call, sends no
 // Result, and gives up at a refusal or after Timeout. The time that it stands behind marks which
-// get an answer does not count. It takes the place of an Update of the pod that has not ended, which
-// then sends no Result either.
+// get an answer does not count. The pod has no Update in flight but a reservation, whose place it takes.
 func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backend.Status, error) {
 	since := time.Now()
 	w.mu.Lock()
-	overtaken := p.updating
 	c := p.update(record)
 	p.wanted = nil
 	w.mu.Unlock()
@@ -60,10 +58,6 @@ func (w *Writer) Mark(ctx context.Context, p *Pod, record backend.Record) (backe
 	defer cancel()
 	for {
 		status, err := w.send(ctx, c)
-		if errors.Is(err, backend.ErrConflict) && overtaken != nil { // it may have landed
-			c.when.State, overtaken = overtaken.record.State, nil
-			continue
-		}
 		w.mu.Lock()
 		if Answered(err) || errors.Is(err, backend.ErrRefused) {
 			l.answeredAt = time.Now()

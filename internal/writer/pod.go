@@ -31,11 +31,14 @@ func (w *Writer) Create(p *Pod, request backend.CreateRequest) {
 	w.enqueue(&call{pod: p, op: Create, create: &request, record: p.stored})
 }
 
-// Update replaces the pod's record.
+// Update replaces the pod's record. It takes the place of a reservation that has not ended, which
+// then sends no Result.
 func (w *Writer) Update(p *Pod, record backend.Record) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	p.wanted = &record
+	if p.wanted = &record; p.updating != nil && p.updating.record.State == backend.StateReserved {
+		p.updating = nil
+	}
 	w.advance(p)
 }
 
@@ -67,7 +70,7 @@ func (p *Pod) update(record backend.Record) *call {
 	return p.updating
 }
 
-// overtaken reports whether a call is an update that a Mark or a Delete has made pointless.
+// overtaken reports whether a call is an update that a later call has made pointless.
 func (w *Writer) overtaken(c *call) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()

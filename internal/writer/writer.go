@@ -196,6 +196,10 @@ func (w *Writer) send(ctx context.Context, c *call) (status backend.Status, err 
 		} else {
 			status, err = w.backend.UpdatePod(ctx, request)
 		}
+		if errors.Is(err, backend.ErrConflict) && c.when.State == backend.StateWarm { // a reservation that nobody waited for may have landed
+			c.when.State = backend.StateReserved
+			return w.send(ctx, c)
+		}
 		w.mu.Lock()
 		if p := c.pod; err == nil && c == p.updating {
 			if p.stored = c.record; c.labels != nil {
