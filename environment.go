@@ -29,7 +29,7 @@ type Environment struct {
 	// a crash they stay for Config.MaxFunctionTimeout, where other warm pods go at once.
 	//
 	// Stateful functions and those with Labels still wait for the write. With Config.Peers, so do
-	// those under a MaxPods or a quota.
+	// those under a Function.MaxPods, a MaxPodsPerFunction or a quota.
 	Reserve int
 
 	// MaxPods caps the environment's pods in this instance, as Config.MaxPods caps them all.
