@@ -6,7 +6,9 @@ import (
 	"archive/zip"
 	"bufio"
 	"bytes"
+	"compress/gzip"
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -14,6 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -41,13 +44,14 @@ type process struct {
 }
 
 // start runs a sidecar in a folder of its own, beside a runtime that accepts anything.
-func start(t testing.TB, program string, env ...string) process {
+func start(t *testing.T, wrapper ...string) process {
 	t.Helper()
 	runtime := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(runtime.Close)
-	cmd := exec.CommandContext(t.Context(), program, "-listen", "127.0.0.1:0", "-runtime", runtime.Listener.Addr().String(),
+	args := append(wrapper, self(t), "-listen", "127.0.0.1:0", "-runtime", runtime.Listener.Addr().String(),
 		"-code", "code", "-secrets", "secrets", "-configs", "configs")
-	cmd.Dir, cmd.Env = t.TempDir(), append(env, "RUN_MAIN=1", "POOLMGR_TOKEN=token", "GORACE=atexit_sleep_ms=0")
+	cmd := exec.CommandContext(t.Context(), args[0], args[1:]...)
+	cmd.Dir, cmd.Env = t.TempDir(), []string{"RUN_MAIN=1", "POOLMGR_TOKEN=token", "GORACE=atexit_sleep_ms=0"}
 	log, err := cmd.StderrPipe()
 	if err == nil {
 		err = cmd.Start()
@@ -64,15 +68,12 @@ func start(t testing.TB, program string, env ...string) process {
 	return process{cmd, backend.Pod{LoaderAddress: address, Token: "token"}}
 }
 
-func (p process) load(t testing.TB, code loader.Code) {
-	t.Helper()
+func (p process) load(t *testing.T, code loader.Code) error {
 	s, err := loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) { return code, nil }})
-	if err == nil {
-		err = s.Specialize(t.Context(), p.pod, poolmgr.Function{})
-	}
 	if err != nil {
-		t.Fatal(err)
+		return err
 	}
+	return s.Specialize(t.Context(), p.pod, poolmgr.Function{})
 }
 
 func self(t *testing.T) string {
@@ -95,8 +96,10 @@ func zipOf(files int, content []byte) []byte {
 }
 
 func TestAnyUserCanReadTheFilesAndWriteBesideTheCode(t *testing.T) {
-	p := start(t, self(t))
-	p.load(t, loader.Code{Bytes: zipOf(1, nil), Secrets: map[string][]byte{"db/key": nil}})
+	p := start(t)
+	if err := p.load(t, loader.Code{Bytes: zipOf(1, nil), Secrets: map[string][]byte{"db/key": nil}}); err != nil {
+		t.Fatal(err)
+	}
 	got := map[string]string{}
 	err := filepath.Walk(p.Dir, func(path string, info fs.FileInfo, err error) error {
 		if err == nil && path != p.Dir {
@@ -113,8 +116,29 @@ func TestAnyUserCanReadTheFilesAndWriteBesideTheCode(t *testing.T) {
 	}
 }
 
+func TestADiskThatFillsWhileUnpackingIsABadPod(t *testing.T) {
+	smallDisk := []string{"unshare", "-rm", "sh", "-c", `mkdir code && mount -t tmpfs -o size=1m,nr_inodes=100 none code && exec "$@"`, "sh"}
+	probe := exec.CommandContext(t.Context(), smallDisk[0], append(smallDisk[1:], "true")...)
+	probe.Dir = t.TempDir()
+	if out, err := probe.CombinedOutput(); err != nil {
+		t.Skipf("needs a mount namespace: %v: %s", err, out)
+	}
+	var gzipped bytes.Buffer
+	w := gzip.NewWriter(&gzipped)
+	_, _ = w.Write(make([]byte, 2<<20))
+	_ = w.Close()
+	for name, code := range map[string][]byte{
+		"small files": zipOf(50, make([]byte, 50_000)), "a large file": zipOf(1, make([]byte, 2<<20)), "inodes": zipOf(200, nil), "a gzip": gzipped.Bytes(),
+	} {
+		err := start(t, smallDisk...).load(t, loader.Code{Bytes: code})
+		if !errors.Is(err, poolmgr.ErrBadPod) || !regexp.MustCompile("the pod's disk: unpacking.*no space left").MatchString(err.Error()) {
+			t.Errorf("%s: got %v, want a bad pod whose disk is full", name, err)
+		}
+	}
+}
+
 func TestSIGTERMEndsItCleanly(t *testing.T) {
-	p := start(t, self(t))
+	p := start(t)
 	if err := p.Process.Signal(syscall.SIGTERM); err != nil {
 		t.Fatal(err)
 	}

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"strconv"
 	"time"
 
 	"github.com/poolmgr/poolmgr/internal/specialize"
@@ -18,6 +20,8 @@ const (
 	maxRedirects = 10
 	// stallTimeout is how long the code store may send nothing.
 	stallTimeout = 10 * time.Second
+	// defaultTimeLeft bounds the waits that a store asks for, in a load that states no time.
+	defaultTimeLeft = 2 * time.Minute
 )
 
 // retryDelays pace the attempts on a store that is away. The Manager retries too, but within
@@ -69,16 +73,15 @@ func PublicURL(raw string) string {
 
 // download passes the code at the manifest's URL to save, once for each attempt.
 func download(ctx context.Context, m *Manifest, save func(io.Reader) error) error {
-	err := get(ctx, m, save)
-	for _, delay := range retryDelays {
-		if kind, _ := specialize.Classify(err); kind != specialize.NotStarted {
-			break
+	deadline := time.Now().Add(cmp.Or(m.TimeLeft, defaultTimeLeft))
+	err := persist(ctx, deadline, func() error { return get(ctx, m, "identity", save) })
+	// Some stores inflate what they hold as gzip, unless that is accepted. But others would then
+	// deflate what they hold plain, so it is accepted only now.
+	if errors.Is(err, errChecksum) {
+		again := persist(ctx, deadline, func() error { return get(ctx, m, "gzip", save) })
+		if kind, _ := specialize.Classify(again); again == nil || kind != specialize.BadFunction {
+			err = again
 		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
-		}
-		err = get(ctx, m, save)
 	}
 	if err != nil {
 		return fmt.Errorf("downloading %.300s: %w", PublicURL(m.URL), err)
@@ -86,13 +89,61 @@ func download(ctx context.Context, m *Manifest, save func(io.Reader) error) erro
 	return nil
 }
 
-func get(parent context.Context, m *Manifest, save func(io.Reader) error) error {
+// persist tries again while the store is away: a few times, and as often as it names a wait.
+func persist(ctx context.Context, deadline time.Time, try func() error) error {
+	for delays := retryDelays[:]; ; {
+		err := try()
+		if kind, _ := specialize.Classify(err); kind != specialize.NotStarted {
+			return err
+		}
+		var wait time.Duration
+		if answer, ok := errors.AsType[refusal](err); ok && answer.wait > 0 {
+			if wait = answer.wait; wait >= time.Until(deadline) { // Not NotStarted, or the Manager would ask again at once.
+				return specialize.BadFunction.Errorf("%w, and asks for a wait of %v, which is more than the load has left", answer, wait)
+			}
+		} else if len(delays) > 0 {
+			wait, delays = delays[0], delays[1:]
+		} else {
+			return err
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// A refusal is an answer other than 200. It leaves out the store's own words, which often repeat the signature.
+type refusal struct {
+	status int
+	wait   time.Duration
+}
+
+func (r refusal) Error() string {
+	return fmt.Sprintf("the store answered %d %s", r.status, http.StatusText(r.status))
+}
+
+// retryAfter returns the wait that an answer asks for. A date is by the store's clock.
+func retryAfter(h http.Header) time.Duration {
+	at, err := http.ParseTime(h.Get("Retry-After"))
+	if err != nil {
+		seconds, _ := strconv.ParseUint(h.Get("Retry-After"), 10, 32) // Zero if it is no number.
+		return time.Duration(seconds) * time.Second
+	}
+	if now, err := http.ParseTime(h.Get("Date")); err == nil {
+		return at.Sub(now)
+	}
+	return time.Until(at)
+}
+
+func get(parent context.Context, m *Manifest, encoding string, save func(io.Reader) error) error {
 	ctx, cancel := context.WithCancel(parent)
 	defer cancel()
 	stall := time.AfterFunc(stallTimeout, cancel)
 	defer stall.Stop()
 
-	err := exchange(ctx, m, func(body io.Reader) error { return save(&meter{body, m, stall, m.maxBytes()}) })
+	err := exchange(ctx, m, encoding, func(body io.Reader) error { return save(&meter{body, m, stall, m.maxBytes()}) })
 	if _, known := errors.AsType[*specialize.Error](err); err == nil || known {
 		return err
 	}
@@ -105,11 +156,12 @@ func get(parent context.Context, m *Manifest, save func(io.Reader) error) error 
 	return explain(err)
 }
 
-func exchange(ctx context.Context, m *Manifest, save func(io.Reader) error) error {
+func exchange(ctx context.Context, m *Manifest, encoding string, save func(io.Reader) error) error {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, m.URL, nil)
 	if err != nil {
 		return err
 	}
+	req.Header.Set("Accept-Encoding", encoding)
 	resp, err := client.Do(req)
 	if err != nil {
 		return err
@@ -120,8 +172,7 @@ func exchange(ctx context.Context, m *Manifest, save func(io.Reader) error) erro
 		if status >= 500 && status != http.StatusNotImplemented || status == http.StatusRequestTimeout || status == http.StatusTooManyRequests {
 			kind = specialize.NotStarted
 		}
-		// The store's own words are left out: they often repeat the signature.
-		return kind.Errorf("the store answered %d %s", status, http.StatusText(status))
+		return kind.Errorf("%w", refusal{status, retryAfter(resp.Header)})
 	}
 	if resp.ContentLength > m.maxBytes() {
 		return specialize.BadFunction.Errorf("%w", m.tooLarge())

@@ -14,6 +14,7 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/poolmgr/poolmgr/internal/specialize"
 	"github.com/poolmgr/poolmgr/internal/unpack"
@@ -24,6 +25,11 @@ const (
 	V1Name       = "user"
 	V2Name       = "deployarchive"
 	incomingName = ".poolmgr-incoming"
+)
+
+var (
+	errEmpty    = specialize.BadFunction.Errorf("the code is empty")
+	errChecksum = errors.New("the code's SHA-256")
 )
 
 // Folders are the absolute paths to write to, which the runtime sees under the same names. One
@@ -47,11 +53,10 @@ func Receive(ctx context.Context, folders Folders, m *Manifest, payload io.Reade
 	if err != nil {
 		return nil, err
 	}
-	// It is made executable, as a single file becomes the function by a rename.
-	file, err := root.OpenFile(incomingName, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o755)
+	file, err := createIncoming(root)
 	if err != nil {
 		_ = root.Close()
-		return nil, diskError(err)
+		return nil, err
 	}
 	r := &Received{manifest: m, folders: folders, payload: payload, root: root, file: file}
 	if m.URL != "" {
@@ -64,6 +69,15 @@ func Receive(ctx context.Context, folders Folders, m *Manifest, payload io.Reade
 		return nil, err
 	}
 	return r, nil
+}
+
+func createIncoming(root *os.Root) (*os.File, error) {
+	// It is made executable, as a single file becomes the function by a rename.
+	file, err := root.OpenFile(incomingName, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o755)
+	if err != nil {
+		return nil, diskError(err)
+	}
+	return file, nil
 }
 
 // save replaces the incoming file's content. An error from src is returned as it is.
@@ -83,13 +97,16 @@ func (r *Received) save(src io.Reader) error {
 		return err
 	}
 	if r.size == 0 && r.manifest.URL != "" {
-		return specialize.BadFunction.Errorf("the code is empty")
+		return errEmpty
 	}
 	if got := hex.EncodeToString(hash.Sum(nil)); want != "" && r.size >= r.manifest.Size && !strings.EqualFold(got, want) {
-		return specialize.BadFunction.Errorf("the code's SHA-256 is %s, not %s", got, want)
+		return specialize.BadFunction.Errorf("%w is %s, not %s", errChecksum, got, want)
 	}
 	return nil
 }
+
+// Size returns the code's size as it arrived.
+func (r *Received) Size() int64 { return r.size }
 
 func (r *Received) discard() {
 	_ = r.file.Close()
@@ -118,12 +135,14 @@ func (r *Received) placeCode(ctx context.Context) (name string, err error) {
 	if m.V1 {
 		name = V1Name
 	}
-	if code := io.NewSectionReader(r.file, 0, r.size); !m.KeepPacked && unpack.IsArchive(code) {
-		opts := unpack.Options{MaxBytes: m.maxBytes(), MaxFiles: cmp.Or(m.MaxFiles, DefaultMaxFiles), StripTopFolder: m.StripTopFolder}
-		if err := unpack.Extract(ctx, r.root, name, code, opts); err != nil {
-			return "", fmt.Errorf("unpacking the code: %w", err)
+	opts := unpack.Options{MaxBytes: m.maxBytes(), MaxFiles: cmp.Or(m.MaxFiles, DefaultMaxFiles), StripTopFolder: m.StripTopFolder}
+	if !m.KeepPacked && unpack.IsGzippedFile(r.code()) {
+		if err := r.gunzip(ctx, opts); err != nil {
+			return "", unpackError(err)
 		}
-		return name, nil
+	}
+	if !m.KeepPacked && unpack.IsArchive(r.code()) {
+		return name, unpackError(unpack.Extract(ctx, r.root, name, r.code(), opts))
 	}
 	name = cmp.Or(m.FileName, name)
 	if name == incomingName {
@@ -134,6 +153,40 @@ func (r *Received) placeCode(ctx context.Context) (name string, err error) {
 		return "", diskError(err)
 	}
 	return name, nil
+}
+
+func (r *Received) code() *io.SectionReader { return io.NewSectionReader(r.file, 0, r.size) }
+
+// gunzip replaces the incoming file with what it inflates to.
+func (r *Received) gunzip(ctx context.Context, opts unpack.Options) error {
+	if err := r.root.Remove(incomingName); err != nil {
+		return diskError(err)
+	}
+	plain, err := createIncoming(r.root)
+	if err != nil {
+		return err
+	}
+	err = unpack.Gunzip(ctx, plain, r.code(), opts)
+	_ = r.file.Close()
+	r.file = plain
+	if r.size, _ = plain.Seek(0, io.SeekCurrent); err == nil && r.size == 0 {
+		return errEmpty
+	}
+	return err
+}
+
+// unpackError blames the function, unless another pod's disk might do better.
+func unpackError(err error) error {
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("unpacking the code: %w", err)
+	for _, cause := range []error{syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS, syscall.EIO} {
+		if errors.Is(err, cause) {
+			return diskError(err)
+		}
+	}
+	return err
 }
 
 func writeFiles(folder string, files []File, payload io.Reader) error {

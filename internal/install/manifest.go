@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"path"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 )
@@ -48,6 +49,9 @@ type Manifest struct {
 	MaxFiles       int    `json:"maxFiles,omitempty"`
 	Secrets        []File `json:"secrets,omitempty"`
 	Configs        []File `json:"configs,omitempty"`
+
+	// TimeLeft is how long the manager will wait for the load, or zero if that is unknown.
+	TimeLeft time.Duration `json:"timeLeft,omitempty"`
 
 	// Env is secret. The first release would ignore it, so it takes a path of its own.
 	Env map[string]string `json:"env,omitempty"`

@@ -31,6 +31,8 @@ type Handler struct {
 	Logger *slog.Logger
 	// Listen opens the port for WebSocket events. The default is net.Listen.
 	Listen func(network, address string) (net.Listener, error)
+	// Received, if set, is told the size of the code before that is unpacked. ctx is the request's.
+	Received func(ctx context.Context, size int64)
 
 	receiving sync.Mutex  // Guards the code folder until used is set.
 	used      atomic.Bool // Set, under receiving, before anything is put in place.
@@ -112,6 +114,9 @@ func (h *Handler) install(ctx context.Context, body *bufio.Reader) (specialize.R
 	code, err := h.receive(ctx, m, body)
 	if err != nil {
 		return specialize.Request{}, err
+	}
+	if h.Received != nil {
+		h.Received(ctx, code.Size())
 	}
 	req, err := code.Install(ctx)
 	if err == nil && m.WebSocketEvents {

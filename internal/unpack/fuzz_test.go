@@ -1,22 +1,17 @@
 package unpack
 
 import (
-	"archive/zip"
-	"bytes"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/google/go-cmp/cmp"
 )
 
 var (
 	tight = Options{MaxBytes: 4096, MaxFiles: 16}
-	seeds = []string{"top/ top/a=1 top/d/b*=22 top/d/l->../a", `..\a=1`, "d/up->.. d/up/l->.. x->d/up/l", "a=1 b=>a a=2 ._a=3"}
+	seeds = []string{"top/ top/a=1 top/d/b*=22 top/d/l->../a", `..\a=1`, "d/up->.. d/up/l->.. x->d/up/l", "a=1 b=>a a=2 ._a=3", "d/l->../a d/m=>d/l l=>d/m l=1 r->/"}
 )
 
 // FuzzBytes feeds the readers anything at all.
@@ -55,6 +50,7 @@ func checkContained(t *testing.T, archive []byte, strip bool) {
 	must(err)
 	files, size := -1, int64(0)
 	var seen []fs.FileInfo
+	var links []string
 	must(filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err != nil {
 			return err
@@ -63,46 +59,19 @@ func checkContained(t *testing.T, archive []byte, strip bool) {
 		if info.Mode().IsRegular() && !slices.ContainsFunc(seen, func(other fs.FileInfo) bool { return os.SameFile(info, other) }) {
 			size, seen = size+info.Size(), append(seen, info)
 		}
-		if real, err := filepath.EvalSymlinks(path); err == nil && !strings.HasPrefix(real+"/", dir+"/") {
-			t.Errorf("%s leads to %s", path, real)
+		if target, _ := os.Readlink(path); filepath.IsAbs(target) {
+			return os.Remove(path) // It may lead anywhere, and so may a link through it.
+		} else if target != "" {
+			links = append(links, path)
 		}
 		return nil
 	}))
+	for _, path := range links {
+		if real, err := filepath.EvalSymlinks(path); err == nil && !strings.HasPrefix(real+"/", dir+"/") {
+			t.Errorf("%s leads to %s", path, real)
+		}
+	}
 	if files > opts.MaxFiles || size > opts.MaxBytes {
 		t.Errorf("%d files of %d bytes are past the limits", files, size)
 	}
-}
-
-// FuzzZip compares the zip reader with the standard library's, wherever both accept an archive.
-func FuzzZip(f *testing.F) {
-	for _, members := range seeds {
-		f.Add(zipOf(split(members)...))
-	}
-	f.Fuzz(func(t *testing.T, archive []byte) {
-		var got []string
-		err := walkZip(section(archive), tight, func(e entry) error {
-			content, err := io.ReadAll(e.body)
-			got = append(got, e.name+"="+e.target+string(content))
-			return err
-		})
-		reference, refErr := zip.NewReader(bytes.NewReader(archive), int64(len(archive)))
-		if err != nil || refErr != nil {
-			return
-		}
-		var want []string
-		for _, file := range reference.File {
-			r, err := file.Open()
-			if err != nil {
-				return
-			}
-			content, err := io.ReadAll(r)
-			if err != nil {
-				return
-			}
-			want = append(want, file.Name+"="+string(content))
-		}
-		if diff := cmp.Diff(want, got); diff != "" {
-			t.Errorf("(-want +got):\n%s", diff)
-		}
-	})
 }

@@ -1,9 +1,10 @@
-// Package unpack extracts zip and tar archives that nobody vouches for, in memory that does not
-// grow with their size.
+// Package unpack extracts zip and tar archives that nobody vouches for. It holds a zip's index in
+// memory, up to a limit, and only a few hundred kilobytes of any archive's content.
 package unpack
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"time"
 )
 
 // Options are the settings of one extraction.
@@ -25,12 +27,15 @@ type Options struct {
 
 // An entry is one member of an archive, of whichever format.
 type entry struct {
-	name   string
-	mode   fs.FileMode
-	size   int64
-	target string // Of a link; a hard one if mode is that of a regular file.
-	body   io.Reader
+	name     string
+	mode     fs.FileMode
+	size     int64
+	target   string // Of a link; a hard one if mode is that of a regular file.
+	body     io.Reader
+	modified time.Time // Zero if unknown.
 }
+
+func entryError(name string, err error) error { return fmt.Errorf("entry %.200q: %w", name, err) }
 
 // A walker calls visit for each entry of an archive, and stops at the first error.
 type walker func(archive *io.SectionReader, opts Options, visit func(entry) error) error
@@ -39,21 +44,29 @@ type walker func(archive *io.SectionReader, opts Options, visit func(entry) erro
 func IsArchive(file *io.SectionReader) bool { return detect(file) != nil }
 
 func detect(file *io.SectionReader) walker {
-	head := make([]byte, 265)
-	n, _ := file.ReadAt(head, 0) // A short file is simply no archive.
-	has := func(offset int, magic string) bool {
-		return offset < n && bytes.HasPrefix(head[offset:n], []byte(magic))
-	}
-	switch {
-	case has(0, "PK\x03\x04"), has(0, "PK\x05\x06"):
+	switch head := readHead(fromStart(file)); {
+	case has(head, 0, "PK\x03\x04"), has(head, 0, "PK\x05\x06"):
 		return walkZip
-	case has(257, "ustar\x0000"), has(257, "ustar  \x00"), has(0, gzipMagic):
+	case isTar(head), has(head, 0, gzipMagic):
 		return walkTar
-	case has(0, "\xfd7zXZ\x00"), has(0, "\x28\xb5\x2f\xfd"), has(0, "7z\xbc\xaf\x27\x1c"), has(0, "BZh") && has(4, "1AY&SY"):
+	case has(head, 0, "\xfd7zXZ\x00"), has(head, 0, "\x28\xb5\x2f\xfd"), has(head, 0, "7z\xbc\xaf\x27\x1c"), has(head, 0, "BZh") && has(head, 4, "1AY&SY"):
 		return func(*io.SectionReader, Options, func(entry) error) error { return errFormat }
 	}
 	return nil
 }
+
+// readHead returns enough to tell a format by.
+func readHead(r io.Reader) []byte {
+	head := make([]byte, 512)
+	n, _ := io.ReadFull(r, head) // A short file is simply no archive.
+	return head[:n]
+}
+
+func has(head []byte, offset int, magic string) bool {
+	return offset < len(head) && bytes.HasPrefix(head[offset:], []byte(magic))
+}
+
+func fromStart(r *io.SectionReader) *io.SectionReader { return io.NewSectionReader(r, 0, r.Size()) }
 
 var errFormat = errors.New("the format is not zip, tar or tar.gz")
 
@@ -84,20 +97,24 @@ func fill(ctx context.Context, parent *os.Root, folder string, walk walker, arch
 	if err != nil {
 		return "", err
 	}
+	defer root.Close()
 	t := newTree(root, opts)
-	defer t.close()
-	// Every format reads all the time, so this is the one place that must notice a cancellation.
-	archive = io.NewSectionReader(contextReader{ctx, archive}, 0, archive.Size())
-	err = walk(archive, opts, func(e entry) error {
+	err = walk(cancellable(ctx, archive), opts, func(e entry) error {
 		if err := t.add(e); err != nil {
-			return fmt.Errorf("entry %.200q: %w", e.name, err)
+			return entryError(e.name, err)
 		}
-		return nil
+		return t.writer.err
 	})
-	if err != nil {
+	t.writer.wait()
+	if err := cmp.Or(t.writer.err, err); err != nil { // The writer's is of an earlier entry.
 		return "", err
 	}
 	return t.finish()
+}
+
+// cancellable is the one place that notices a cancellation, since every format reads all the time.
+func cancellable(ctx context.Context, r *io.SectionReader) *io.SectionReader {
+	return io.NewSectionReader(contextReader{ctx, r}, 0, r.Size())
 }
 
 type contextReader struct {

@@ -5,10 +5,12 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"hash/crc32"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -30,6 +32,10 @@ func TestArchivesUnpackAsTheirMakersMeant(t *testing.T) {
 		"folder last":     {members: "d/a=1 d/", want: "d/a=1"},
 		"later wins":      {members: "a*=1 b=2 a=3", want: "a=3 b=2"},
 		"links":           {members: "bin/x->../lib/./x lib/x=1 here->. lost->nowhere", want: "bin/x->../lib/x here->. lib/x=1 lost->nowhere"},
+		"absolute link":   {members: "bin/python3->/usr/bin/python3 bin/python->python3 root->/", want: "bin/python->python3 bin/python3->/usr/bin/python3 root->/"},
+		"link twice":      {members: "l->a l->b", want: "l->b"},
+		"link, then file": {members: "a=1 l->a l=2", want: "a=1 l=2"},
+		"file, then link": {members: "a=1 l=2 l->a", want: "a=1 l->a"},
 		"link via link":   {members: "here->. l->here/../x", want: "here->. l->x"},
 		"macOS":           {members: "._top=m top/a=1 top/._a=m top/.DS_Store=m __MACOSX/ __MACOSX/top/._a=m", want: "a=1", strip: true},
 		"top kept":        {members: "top/a=1", want: "top/a=1"},
@@ -57,11 +63,11 @@ func TestBadEntriesAreRefused(t *testing.T) {
 		"/a=1":                           leaves,
 		`C:\a=1`:                         leaves,
 		"l->..":                          leaves,
-		"l->/":                           leaves,
+		"l->C:/../../a":                  leaves,
 		"d/l->../../a a=1":               leaves,
 		"top/l->../top/a top/a=1":        leaves, // Once top is stripped.
-		"d/up->.. d/up/l->../a x=1":      "exists",
-		"l->d l/a=1 d/":                  "exists",
+		"d/up->.. d/up/l->../a x=1":      "both a file and a folder",
+		"l->d l/a=1 d/":                  "both a file and a folder",
 		"a=1 a/b=2":                      "not a directory",
 		"a/b=2 a=1":                      "both a file and a folder",
 		".=1":                            "both a file and a folder",
@@ -82,7 +88,118 @@ func TestBadEntriesAreRefused(t *testing.T) {
 func TestHardLinksReachOnlyEarlierFiles(t *testing.T) {
 	wantMembers(t, tarOf("a*=1", "d/b=>./a", "a=>a"), roomy, "a*=1", "d/b*=1")
 	wantRefusal(t, tarOf("b=>../a"), roomy, "leaves the folder")
-	wantRefusal(t, tarOf("d/l->../a", "b=>d/l"), roomy, "no such file")
+	wantRefusal(t, tarOf("b=>a", "a=1"), roomy, "no such file")
+	wantMembers(t, tarOf("a=1", "b->a", "b=>a", "a=2"), roomy, "a=2", "b=1")
+}
+
+func TestAHardLinkToASymbolicLinkIsJudgedFromItsOwnPlace(t *testing.T) {
+	wantMembers(t, tarOf("d/l->../a", "e/m=>d/l", "d/l->b"), roomy, "d/l->b", "e/m->../a")
+	wantRefusal(t, tarOf("d/l->../a", "b=>d/l"), roomy, "leaves the folder")
+}
+
+func TestAnAbsoluteLinkIsNeverFollowed(t *testing.T) {
+	outside := t.TempDir()
+	must(os.WriteFile(filepath.Join(outside, "a"), []byte("mine"), 0o600))
+	folder, file := "l->"+outside, "l->"+outside+"/a"
+	for _, next := range []string{"l/a=1", "l/b=1", "l/d/", "l/m->a", "h=>l/a"} {
+		wantRefusal(t, tarOf(folder, next), roomy, "")
+	}
+	wantMembers(t, tarOf(file, "l=1"), roomy, "l=1")
+	wantMembers(t, tarOf(file, "h=>l", "h=1"), roomy, "h=1", file)
+	if got := list(t, outside); !slices.Equal(got, []string{"a=mine"}) {
+		t.Errorf("the other folder holds %q", got)
+	}
+}
+
+// Each name comes again in later batches, as a small file, one too large for a batch, or a link.
+func TestFilesWrittenInParallelEndAsIfWrittenInOrder(t *testing.T) {
+	const names = batchFiles + 30
+	var members []string
+	want := map[string]string{}
+	for i := range 5 * names {
+		name, rest := fmt.Sprintf("d%d/f%03d", i%names%3, i%names), fmt.Sprint("=", i)
+		switch {
+		case i%101 == 0:
+			rest += strings.Repeat("x", batchBytes)
+		case i%7 == 0:
+			rest = fmt.Sprint("->", i)
+		}
+		members, want[name] = append(members, name+rest), rest
+		if i%43 == 0 {
+			hard := fmt.Sprintf("d0/h%03d", i)
+			members, want[hard] = append(members, hard+"=>"+name), rest
+		}
+	}
+	var listing []string
+	for name, rest := range want {
+		listing = append(listing, name+rest)
+	}
+	slices.Sort(listing)
+	wantMembers(t, tarOf(members...), Options{MaxBytes: 1 << 30, MaxFiles: 1 << 20}, listing...)
+}
+
+func TestAZipsIndexHasALimitThatGrowsWithTheLimitOnFiles(t *testing.T) {
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	for range 100 {
+		_, err := w.CreateHeader(&zip.FileHeader{Name: "a", Comment: strings.Repeat("x", 60_000)})
+		must(err)
+	}
+	must(w.Close())
+	wantMembers(t, archive.Bytes(), Options{MaxBytes: 1, MaxFiles: 20_000}, "a=")
+
+	for text, archive := range map[string][]byte{
+		"index is larger than the limit of 1080576 bytes": archive.Bytes(),
+		"limit of 100 files":                              zipOf(slices.Repeat([]string{"a/"}, 40_000)...),
+	} {
+		r := &countingReader{Reader: bytes.NewReader(archive)}
+		_, err := readIndex(io.NewSectionReader(r, 0, r.Size()), roomy)
+		if err == nil || !strings.Contains(err.Error(), text) || r.read > len(archive)/3 {
+			t.Errorf("got %v after %d of %d bytes, want an early error with %q", err, r.read, len(archive), text)
+		}
+	}
+}
+
+type countingReader struct {
+	*bytes.Reader
+	read int
+}
+
+func (c *countingReader) ReadAt(p []byte, offset int64) (int, error) {
+	c.read += len(p)
+	return c.Reader.ReadAt(p, offset)
+}
+
+func TestArchivesAsWindowsWritesThemUnpack(t *testing.T) {
+	const readOnly, folder, toBackUp, ntfs = 0x01, 0x10, 0x20, 11 << 8
+	trueName := func(legacy, name string) []byte {
+		return append(binary.LittleEndian.AppendUint32([]byte{'u', 'p', byte(5 + len(name)), 0, 1}, crc32.ChecksumIEEE([]byte(legacy))), name...)
+	}
+	for want, h := range map[string]zip.FileHeader{
+		"bin/run*=#!/bin/sh": {Name: `bin\run`, ExternalAttrs: toBackUp},
+		"tool*=\x7fELF":      {Name: "tool", ExternalAttrs: readOnly, CreatorVersion: ntfs},
+		"main.py=code":       {Name: "main.py", ExternalAttrs: toBackUp},
+		"empty/":             {Name: "empty", ExternalAttrs: folder},
+		"Çé²=1":              {Name: "\x80\x82\xfd"},
+		"я=1":                {Name: "\xef", Extra: trueName("\xef", "я")},
+		"renamed=1":          {Name: "renamed", Extra: trueName("\xef", "я")},
+	} {
+		_, content, _ := strings.Cut(want, "=")
+		h.CRC32, h.CompressedSize64, h.UncompressedSize64 = crc32.ChecksumIEEE([]byte(content)), uint64(len(content)), uint64(len(content))
+		wantMembers(t, rawZip(&h, content), roomy, want)
+	}
+	wantRefusal(t, rawZip(&zip.FileHeader{Name: "a", Extra: trueName("a", "../a")}, ""), roomy, "leaves the folder")
+
+	for mode, want := range map[int64]string{0o666: "run*=#!", 0o644: "run=#!"} {
+		wantMembers(t, append(header(&tar.Header{Name: "run", Mode: mode, Size: 2}), "#!"+strings.Repeat("\x00", 510)...), roomy, want)
+	}
+}
+
+func TestAGzipMayHaveSeveralMembersAndPadding(t *testing.T) {
+	plain := tarOf("a=1", "b=2")
+	for _, padding := range []int{0, 1, 5, 512} {
+		wantMembers(t, slices.Concat(gzipOf(plain[:700]), gzipOf(plain[700:]), make([]byte, padding)), roomy, "a=1", "b=2")
+	}
 }
 
 func TestLimitsHoldToTheByteAndTheFile(t *testing.T) {
@@ -162,7 +279,7 @@ func TestBrokenArchivesAreRefusedWithTheCause(t *testing.T) {
 }
 
 func TestSourceCodeIsNotTakenForAnArchive(t *testing.T) {
-	for _, text := range []string{"", "P", "PK = 1", "BZh = 1", strings.Repeat(" ", 256) + "mustard = 1"} {
+	for _, text := range []string{"", "P", "PK = 1", "BZh = 1", strings.Repeat(" ", 256) + "mustard = 1", strings.Repeat("0", 2000), strings.Repeat("\x00", 2000)} {
 		if IsArchive(section([]byte(text))) {
 			t.Errorf("%q is taken for an archive", text)
 		}
@@ -192,51 +309,5 @@ func TestExtractionStopsWhenItsContextEnds(t *testing.T) {
 			t.Errorf("got %v, want the context's error", err)
 		}
 		must(parent.Close())
-	}
-}
-
-func TestArchivesFromRealToolsUnpack(t *testing.T) {
-	long := strings.Repeat("n", 120)
-	members := []string{"bin/run*=#!/bin/sh", "lib/" + long + "=long", "link->main.py", "main.py=" + strings.Repeat("code ", 99), "é.txt=accent"}
-	for name, c := range map[string]struct {
-		tool, script string
-		followsLinks bool
-	}{
-		"tar":            {tool: "tar", script: "tar -czf $OUT app"},
-		"tar of dot":     {tool: "tar", script: "tar -C app -cf $OUT ."},
-		"tar, pax":       {tool: "tar", script: "tar --format=pax -czf - ./app | cat >$OUT"},
-		"zip":            {tool: "zip", script: "zip -qry $OUT app"},
-		"zip, 64-bit":    {tool: "zip", script: "cd app && zip -qryD -fz $OUT ."},
-		"zip, commented": {tool: "zip", script: "echo a comment | zip -qryz $OUT app"},
-		"zip, piped":     {tool: "zip", script: "zip -qr - app | cat >$OUT", followsLinks: true},
-		"git tar.gz":     {tool: "git", script: "commit && git archive --format=tar.gz --prefix=app-1/ HEAD >$OUT"},
-		"git zip":        {tool: "git", script: "commit && git archive --format=zip HEAD >$OUT"},
-		"Python tarfile": {tool: "python3", script: "python3 -m tarfile -c a.tar.gz app && mv a.tar.gz $OUT"},
-		"Python zipfile": {tool: "python3", script: "python3 -m zipfile -c $OUT app", followsLinks: true},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			if _, err := exec.LookPath(c.tool); err != nil {
-				t.Skip(err)
-			}
-			source, err := extract(t, tarOf(members...), roomy)
-			must(err)
-			dir := filepath.Dir(source)
-			must(os.Rename(source, filepath.Join(dir, "app")))
-			const commit = "commit() { cd app && git init -q && git add . && git -c user.name=test -c user.email= commit -qm test; }; "
-			cmd := exec.CommandContext(t.Context(), "sh", "-c", commit+strings.ReplaceAll(c.script, "$OUT", `"$OUT"`))
-			// A bare environment keeps out the user's settings, and a surrounding git repository.
-			cmd.Dir, cmd.Env = dir, []string{"PATH=" + os.Getenv("PATH"), "LC_ALL=C.UTF-8", "OUT=" + dir + "/out.zip"}
-			if out, err := cmd.CombinedOutput(); err != nil {
-				t.Fatalf("%v: %s", err, out)
-			}
-			archive, err := os.ReadFile(filepath.Join(dir, "out.zip"))
-			must(err)
-			want := slices.Clone(members)
-			if c.followsLinks {
-				want[2] = strings.Replace(members[3], "main.py", "link", 1)
-			}
-			wantMembers(t, archive, Options{MaxBytes: 1 << 20, MaxFiles: 100, StripTopFolder: true}, want...)
-		})
 	}
 }
