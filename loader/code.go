@@ -42,8 +42,8 @@ func (p Protocol) validate(field string) error {
 // Code is one version of a function. The loader does not change it, or keep it after the cold
 // start. Printing, logging or marshalling it gives only a summary that holds nothing secret.
 type Code struct {
-	// Bytes is the code: a zip, tar or tar.gz, told by its content, or else a single file.
-	// Exactly one of Bytes and URL must be set.
+	// Bytes is the code: a zip, tar or tar.gz, told by its content, or else a single file. Any other
+	// gzip is inflated first. Exactly one of Bytes and URL must be set.
 	Bytes []byte
 	// URL is an http or https address from which the pod downloads the same. Its user and query
 	// may be secret, and never show in an error or a log.
@@ -51,7 +51,7 @@ type Code struct {
 	// SHA256 is the hash of those bytes, in hexadecimal. Empty means that it is not checked.
 	SHA256 string
 
-	// KeepPacked treats an archive as a single file, as a JAR needs.
+	// KeepPacked leaves an archive or a gzip as it is, as a JAR needs.
 	KeepPacked bool
 	// StripTopFolder drops an archive's outermost folder if everything is inside that one, and
 	// otherwise does nothing.

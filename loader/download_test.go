@@ -1,6 +1,7 @@
 package loader_test
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/loader"
@@ -107,4 +109,41 @@ func TestARedirectTellsTheNextHostNothingAndTheBytesArriveAsStored(t *testing.T)
 	})
 	r.mustLoad(loader.Code{URL: signed(serve(t, redirect(next.URL)).URL)})
 	r.wantFiles(helloFile)
+}
+
+func TestAWaitThatOutlastsTheLoadFailsItAtOnce(t *testing.T) {
+	bothWays(t, "", func(r *rig) {
+		ctx, cancel := context.WithTimeout(r.Context(), time.Minute)
+		defer cancel()
+		store := serve(r.T, raw("HTTP/1.1 429 Slow Down\r\nRetry-After: 61\r\n\r\n"))
+		err := r.loadFrom(ctx, func() (loader.Code, error) { return loader.Code{URL: store.URL}, nil })
+		wantError(r, err, unmarked, "429 Too Many Requests, and asks for a wait of 1m1s")
+	})
+}
+
+func TestTheChecksumIsOfTheStoredBytesHoweverTheStoreServesThem(t *testing.T) {
+	plain, packed := hello.Bytes, gzipOf(hello.Bytes)
+	for name, c := range map[string]struct {
+		stored           []byte
+		always, ifWanted bool // When it answers in gzip.
+	}{
+		"labels what it holds":   {stored: packed, always: true},
+		"inflates what it holds": {stored: packed, ifWanted: true},
+		"deflates what it holds": {stored: plain, ifWanted: true},
+	} {
+		bothWays(t, name, func(r *rig) {
+			store := serve(r.T, func(w http.ResponseWriter, req *http.Request) {
+				body := plain
+				if c.always || c.ifWanted && req.Header.Get("Accept-Encoding") != "identity" {
+					w.Header().Set("Content-Encoding", "gzip")
+					body = packed
+				}
+				_, _ = w.Write(body)
+			})
+			wantError(r, r.load(loader.Code{URL: store.URL, SHA256: strings.Repeat("0", 64)}), unmarked, "SHA-256 is")
+			r.wantFiles(nil)
+			r.mustLoad(loader.Code{URL: store.URL, SHA256: fmt.Sprintf("%x", sha256.Sum256(c.stored))})
+			r.wantFiles(helloFile)
+		})
+	}
 }

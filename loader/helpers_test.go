@@ -3,6 +3,7 @@ package loader_test
 import (
 	"archive/zip"
 	"bytes"
+	"compress/gzip"
 	"context"
 	"errors"
 	"io"
@@ -228,6 +229,14 @@ func zipOf(files ...string) []byte {
 	}
 	_ = w.Close()
 	return archive.Bytes()
+}
+
+func gzipOf(plain []byte) []byte {
+	var packed bytes.Buffer
+	w := gzip.NewWriter(&packed)
+	_, _ = w.Write(plain)
+	_ = w.Close()
+	return packed.Bytes()
 }
 
 var (

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"time"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
@@ -32,6 +33,11 @@ type Config struct {
 	MaxBytes int64
 	// MaxFiles bounds an archive's files, folders and links together. The default is 100,000.
 	MaxFiles int
+	// ShareSource lets pods that load one function at the same time share one call of Source. Set it
+	// if the answer depends only on the tenant, name, version and environment. The call gets the first
+	// load's Function and context values, but no deadline: it is cancelled once every load has left.
+	// Its answer is not kept for later loads. The default is a call for each pod.
+	ShareSource bool
 }
 
 // New returns a Specializer that loads what cfg.Source returns. It goes through the pod's sidecar
@@ -45,6 +51,9 @@ func New(cfg Config) (poolmgr.Specializer, error) {
 		return nil, fmt.Errorf("loader: %w: Config.MaxBytes cannot be negative", poolmgr.ErrInvalid)
 	case cfg.MaxFiles < 0:
 		return nil, fmt.Errorf("loader: %w: Config.MaxFiles cannot be negative", poolmgr.ErrInvalid)
+	}
+	if cfg.ShareSource {
+		cfg.Source = (&sharedSource{source: cfg.Source, calls: map[identity]*sourceCall{}}).get
 	}
 	return &loader{cfg}, nil
 }
@@ -67,6 +76,9 @@ func (l *loader) Specialize(ctx context.Context, pod backend.Pod, fn poolmgr.Fun
 	manifest, payload, err := code.pack(l.cfg)
 	if err != nil {
 		return fmt.Errorf("loader: %w", err)
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		manifest.TimeLeft = time.Until(deadline)
 	}
 	return report(to.Load(ctx, manifest, payload), code)
 }

@@ -43,7 +43,13 @@ func TestCodeLandsWhereTheRuntimeIsToldToLook(t *testing.T) {
 			loader.Code{Bytes: archive, StripTopFolder: true},
 			map[string]string{"userfunc/deployarchive/a": "1", "userfunc/deployarchive/lib/b": "2"}, helloCall,
 		},
-		"packed": {loader.Code{Bytes: archive, KeepPacked: true}, map[string]string{"userfunc/deployarchive": string(archive)}, helloCall},
+		"packed":       {loader.Code{Bytes: archive, KeepPacked: true}, map[string]string{"userfunc/deployarchive": string(archive)}, helloCall},
+		"gzipped file": {loader.Code{Bytes: gzipOf([]byte(big))}, map[string]string{"userfunc/deployarchive": big}, helloCall},
+		"gzipped archive": {
+			loader.Code{Bytes: gzipOf(archive), StripTopFolder: true},
+			map[string]string{"userfunc/deployarchive/a": "1", "userfunc/deployarchive/lib/b": "2"}, helloCall,
+		},
+		"packed gzip": {loader.Code{Bytes: gzipOf(archive), KeepPacked: true}, map[string]string{"userfunc/deployarchive": string(gzipOf(archive))}, helloCall},
 		"with files": {
 			loader.Code{
 				Bytes:   hello.Bytes,
@@ -279,6 +285,9 @@ func TestBadCodeIsRefusedByName(t *testing.T) {
 		{loader.Code{Bytes: zipOf("a", "", "b", "", "c", "")}, "limit of 2 files"},
 		{loader.Code{Bytes: zipOf("../a", "")}, "leaves the folder"},
 		{loader.Code{Bytes: bytes.TrimSuffix(zipOf("a", ""), []byte{0})}, "damaged"},
+		{loader.Code{Bytes: gzipOf(make([]byte, 1001))}, "limit of 1000 bytes"},
+		{loader.Code{Bytes: gzipOf(nil)}, "the code is empty"},
+		{loader.Code{Bytes: gzipOf(x)[:20]}, "unexpected EOF"},
 		{loader.Code{Bytes: []byte("\xfd7zXZ\x00...")}, "not zip, tar or tar.gz"},
 	} {
 		bothWays(t, c.text, func(r *rig) {
