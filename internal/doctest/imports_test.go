@@ -63,7 +63,7 @@ var layers = map[string]struct {
 	"internal/sim":          {},
 	"internal/sim/replicas": {},
 	"internal/slots":        {passive: true, own: "internal/ranked"},
-	"internal/soak":         {own: ".", modules: "k8s.io/api k8s.io/apimachinery k8s.io/client-go"},
+	"internal/soak":         {own: ". internal/format kube loader peers proxy", modules: "k8s.io/api k8s.io/apimachinery k8s.io/client-go"},
 	"internal/specialize":   {},
 	"internal/tail":         {passive: true},
 	"internal/throttle":     {modules: "github.com/hashicorp/golang-lru/v2"},

@@ -27,8 +27,10 @@ import (
 const (
 	instanceLabel = "poolmgr.dev/instance"
 	functionLabel = "poolmgr.dev/function"
+	tenantLabel   = "poolmgr.dev/tenant"
 	tableLabel    = "poolmgr.dev/table"
 	tinyImage     = "localhost/poolmgr-tiny:1"
+	loaderImage   = "localhost/poolmgr-loader:1"
 )
 
 // A cluster is the run's own namespace, and the script that can kill the cluster's parts.
@@ -36,9 +38,6 @@ type cluster struct {
 	script, namespace string
 	core              *rest.RESTClient // the typed client would add every API group to the build
 	metadata          metadata.Interface
-
-	nodes []string // those that have power
-	lost  string   // the one that has none, if any
 }
 
 func openCluster(ctx context.Context, script string) (*cluster, error) {
@@ -52,7 +51,7 @@ func openCluster(ctx context.Context, script string) (*cluster, error) {
 		return nil, err
 	}
 	config.QPS, config.Timeout = -1, 30*time.Second
-	c := &cluster{script: script, metadata: metadata.NewForConfigOrDie(config), nodes: []string{firstNode, "worker-1", "worker-2"}}
+	c := &cluster{script: script, metadata: metadata.NewForConfigOrDie(config)}
 	scheme := runtime.NewScheme()
 	if err := corev1.AddToScheme(scheme); err != nil {
 		return nil, err
@@ -67,7 +66,7 @@ func openCluster(ctx context.Context, script string) (*cluster, error) {
 		return nil, err
 	}
 	c.namespace = namespace.Name
-	return c, c.awaitPodsStart(ctx, c.nodes...)
+	return c, c.awaitPodsStart(ctx, nodes...)
 }
 
 func (c *cluster) close() {
@@ -80,13 +79,17 @@ func (c *cluster) pods(method string) *rest.Request {
 	return c.core.Verb(method).Namespace(c.namespace).Resource("pods")
 }
 
+func functionOf(pod corev1.Pod) string {
+	return pathOf(pod.Labels[tenantLabel], pod.Labels[functionLabel])
+}
+
 func (c *cluster) podsOn(ctx context.Context, node string) ([]corev1.Pod, error) {
 	var list corev1.PodList
 	err := c.pods(http.MethodGet).Param("fieldSelector", "spec.nodeName="+node).Do(ctx).Into(&list)
 	return list.Items, err
 }
 
-// livePods waits for there to be wanted pods that are on a node with power and are not being deleted.
+// livePods waits for there to be wanted pods that are on a node and are not being deleted.
 func (c *cluster) livePods(ctx context.Context, wanted func(function string) bool) (pods []corev1.Pod, err error) {
 	err = await(ctx, "a pod to disturb", func() error {
 		var list corev1.PodList
@@ -94,7 +97,7 @@ func (c *cluster) livePods(ctx context.Context, wanted func(function string) boo
 			return err
 		}
 		pods = slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool {
-			return pod.DeletionTimestamp != nil || !slices.Contains(c.nodes, pod.Spec.NodeName) || !wanted(pod.Labels[functionLabel])
+			return pod.DeletionTimestamp != nil || pod.Spec.NodeName == "" || !wanted(functionOf(pod))
 		})
 		if len(pods) == 0 {
 			return errors.New("there is none")
@@ -188,9 +191,6 @@ func (c *cluster) awaitService(ctx context.Context, probe *corev1.Pod) error {
 // expectNothing returns an error that lists the pods, Services and Leases that are not the
 // instance's, or all of them if it is empty. The replicas' table is meant to stay.
 func (c *cluster) expectNothing(ctx context.Context, but string) error {
-	if err := c.buryLostPods(ctx); err != nil {
-		return err
-	}
 	selector := "!" + tableLabel
 	if but != "" {
 		selector += "," + instanceLabel + "!=" + but

@@ -10,15 +10,23 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/poolmgr/poolmgr/internal/format"
 )
 
-const heartbeatSeconds = 8
+const outageSeconds = heartbeatSeconds + 1
 
 // makeFaults makes every kind of fault, in shuffled rounds, until the first round is over and the
 // deadline has passed.
 func (s *soak) makeFaults(ctx context.Context, deadline time.Time) error {
 	faults := []func(context.Context) error{
-		s.deletePods, s.forcePods, s.killAPIServer, s.killKubelet, s.killRouter, s.rollRouter, s.drainNode, s.cutNode, s.loseNode,
+		s.deletePods, s.forcePods, s.killKubelet, s.killRouter, s.stallRouter, s.rollRouter, s.drainNode, s.cutNode, s.loseNode,
+	}
+	for _, part := range []string{"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns", "containerd"} {
+		faults = append(faults, func(ctx context.Context) error { return s.outage(ctx, "kill", part, nil) })
+	}
+	for _, part := range []string{"etcd", "kube-apiserver", "kubelet"} {
+		faults = append(faults, func(ctx context.Context) error { return s.outage(ctx, "freeze", part, nil) })
 	}
 	for round := 0; ; round++ {
 		for _, i := range s.random.Perm(len(faults)) {
@@ -28,16 +36,22 @@ func (s *soak) makeFaults(ctx context.Context, deadline time.Time) error {
 			if err := faults[i](ctx); err != nil {
 				return err
 			}
-			if err := s.settle(ctx); err != nil {
+			if err := s.settle(ctx, isSteady); err != nil {
 				return err
 			}
+			status, err := s.serving[0].stats(ctx)
+			if err != nil {
+				return err
+			}
+			s.vitals = append(s.vitals, status.vitals)
 		}
 	}
 }
 
-func isWarm(function string) bool   { return function == "" }
-func isSlow(function string) bool   { return function == "slow" }
-func isSteady(function string) bool { _, ok := steadyCalls[function]; return ok }
+func isWarm(function string) bool    { return function == "" || function == format.ReservedFunction }
+func isSlow(function string) bool    { return function == "slow" }
+func isSession(function string) bool { return functionAt(function).Name == sessionName }
+func isSteady(function string) bool  { _, ok := steadyCalls[function]; return ok }
 
 // pick draws one number however many there are, so that a seed gives the same order of faults.
 func pick[T any](random *rand.Rand, from []T) T { return from[random.Int()%len(from)] }
@@ -73,28 +87,24 @@ func (s *soak) deletePod(ctx context.Context, wanted func(function string) bool,
 	if err := s.cluster.pods(http.MethodDelete).Name(pod.Name).Body(&options).Do(ctx).Error(); err != nil {
 		return err
 	}
-	if force {
-		s.ledger.addFault(fault{kind: podForced, function: pod.Labels[functionLabel], from: from, to: time.Now()})
+	if s.ledger.doom(pod); force {
+		s.ledger.addFault(fault{kind: podForced, function: functionOf(pod), from: from, to: time.Now()})
 	}
-	log.Printf("deleted pod %s on %s, function %q, force=%v", pod.Name, pod.Spec.NodeName, pod.Labels[functionLabel], force)
+	log.Printf("deleted pod %s on %s, function %q, force=%v", pod.Name, pod.Spec.NodeName, functionOf(pod), force)
 	return nil
-}
-
-// killAPIServer keeps it away for longer than a heartbeat lasts.
-func (s *soak) killAPIServer(ctx context.Context) error {
-	return s.outage(ctx, "kube-apiserver", heartbeatSeconds+1, nil)
 }
 
 // killKubelet also deletes pods while the first node can start none in their place.
 func (s *soak) killKubelet(ctx context.Context) error {
-	return s.outage(ctx, "kubelet", 5, pick(s.random, []func(context.Context) error{s.deletePods, s.forcePods}))
+	return s.outage(ctx, "kill", "kubelet", pick(s.random, []func(context.Context) error{s.deletePods, s.forcePods}))
 }
 
-func (s *soak) outage(ctx context.Context, part string, seconds int, meanwhile func(context.Context) error) error {
-	log.Printf("killing %s for %d s", part, seconds)
+// outage kills or freezes one of the first node's parts, for longer than a heartbeat lasts.
+func (s *soak) outage(ctx context.Context, how, part string, meanwhile func(context.Context) error) error {
+	log.Printf("%s: %s for %d s", part, how, outageSeconds)
 	from := time.Now()
 	defer func() { s.ledger.addFault(fault{kind: noPods, from: from, to: time.Now()}) }()
-	if err := s.cluster.run(ctx, "kill", part, strconv.Itoa(seconds)); err != nil {
+	if err := s.cluster.run(ctx, how, part, strconv.Itoa(outageSeconds)); err != nil {
 		return err
 	}
 	if meanwhile != nil {
@@ -102,22 +112,33 @@ func (s *soak) outage(ctx context.Context, part string, seconds int, meanwhile f
 			return err
 		}
 	}
-	if err := s.cluster.awaitPodsStart(ctx, s.cluster.nodes...); err != nil {
-		return fmt.Errorf("after killing %s: %w", part, err)
+	pause(ctx, time.Until(from.Add(outageSeconds*time.Second)))
+	if err := s.cluster.awaitPodsStart(ctx, nodes...); err != nil {
+		return fmt.Errorf("after the outage of %s: %w", part, err)
 	}
 	log.Print("pods can start again")
 	return nil
 }
 
+// stallRouter silences the connections that a router has to the API server. It must make new ones in time.
+func (s *soak) stallRouter(ctx context.Context) error {
+	r, from := pick(s.random, s.serving[:]), time.Now()
+	log.Printf("stalling %s for %d s", r.name, 2*outageSeconds)
+	err := s.cluster.run(ctx, "stall", strconv.Itoa(r.process.Pid), strconv.Itoa(2*outageSeconds))
+	pause(ctx, 2*outageSeconds*time.Second)
+	s.ledger.addFault(fault{kind: noPods, from: from, to: time.Now()})
+	return err
+}
+
 func (s *soak) killRouter(ctx context.Context) error {
-	i := s.random.IntN(len(s.serving))
+	i := 1 + s.random.IntN(len(s.serving)-1)
 	log.Printf("killing %s", s.serving[i].name)
 	s.kill(s.serving[i])
 	return s.replace(ctx, i, s.random.IntN(4) > 0)
 }
 
 func (s *soak) rollRouter(ctx context.Context) error {
-	i := s.random.IntN(len(s.serving))
+	i := 1 + s.random.IntN(len(s.serving)-1)
 	old := s.serving[i]
 	log.Printf("rolling %s", old.name)
 	if err := s.replace(ctx, i, s.random.IntN(4) > 0); err != nil {

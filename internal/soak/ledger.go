@@ -4,11 +4,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/poolmgr/poolmgr/internal/format"
 )
 
 // A request is one call and its outcome.
@@ -17,6 +22,7 @@ type request struct {
 	start, end       time.Time
 	status           int    // zero if no whole response came
 	answer           string // the body, or the error
+	report           report // if it was served
 }
 
 func (r request) String() string {
@@ -57,16 +63,16 @@ type ledger struct {
 	mu       sync.Mutex
 	requests map[caller][]request // each caller's are one after another
 	faults   []fault
+	doomed   map[string]bool // the pods that the soak has deleted, evicted or powered off
 }
+
+func newLedger() *ledger { return &ledger{requests: map[caller][]request{}, doomed: map[string]bool{}} }
 
 type caller struct{ router, function string }
 
 func (l *ledger) addRequest(r request) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.requests == nil {
-		l.requests = map[caller][]request{}
-	}
 	c := caller{r.router, r.function}
 	l.requests[c] = append(l.requests[c], r)
 }
@@ -75,6 +81,14 @@ func (l *ledger) addFault(f fault) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.faults = append(l.faults, f)
+}
+
+func (l *ledger) doom(pods ...corev1.Pod) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, pod := range pods {
+		l.doomed[pod.Name] = true
+	}
 }
 
 func (l *ledger) servedSince(router, function string, t time.Time) bool {
@@ -97,15 +111,13 @@ func lastServed(requests []request) time.Time {
 func (l *ledger) audit(summary io.Writer) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var violations []error
+	violations := checkAnswers(slices.Concat(slices.Collect(maps.Values(l.requests))...), l.doomed)
 	served, excused := 0, map[faultKind]int{}
 	for _, requests := range l.requests {
 		spent := map[int]bool{} // the faults that have had this caller's request in flight
 		for n, r := range requests {
 			if r.status == http.StatusOK {
-				if served++; r.answer != r.function {
-					violations = append(violations, fmt.Errorf("wrong answer: %v", r))
-				}
+				served++
 			} else if i := l.cause(r, requests[:n], spent); i >= 0 {
 				spent[i] = true
 				excused[l.faults[i].kind]++
@@ -135,9 +147,9 @@ func (l *ledger) cause(r request, earlier []request, spent map[int]bool) int {
 		var ok bool
 		switch f.kind {
 		case podForced:
-			ok = f.hitPodOf(r) && !spent[i] && r.status == http.StatusBadGateway && r.start.Before(f.to.Add(noticeTime))
+			ok = l.hit(f, r, earlier) && !spent[i] && r.status == http.StatusBadGateway && r.start.Before(f.to.Add(noticeTime))
 		case nodeSilent:
-			ok = f.function == r.function && r.status >= http.StatusBadGateway &&
+			ok = l.hit(f, r, earlier) && r.status >= http.StatusBadGateway &&
 				r.start.Before(f.to.Add(detectTime)) && r.end.Before(f.to.Add(2*detectTime))
 		case routerKilled:
 			// The router was out of service from then on, so this is the caller's last request.
@@ -158,10 +170,11 @@ func (l *ledger) cause(r request, earlier []request, spent map[int]bool) int {
 func (l *ledger) cold(r request, earlier []request) bool {
 	served := lastServed(earlier)
 	return served.IsZero() || slices.ContainsFunc(l.faults, func(f fault) bool {
-		return f.hitPodOf(r) && f.from.Before(r.end) && served.Before(f.to.Add(noticeTime))
+		return f.kind == podForced && f.function == r.function && f.from.Before(r.end) && served.Before(f.to.Add(noticeTime))
 	})
 }
 
-func (f fault) hitPodOf(r request) bool {
-	return f.kind == podForced && f.function == r.function
+// hit reports whether a fault's pod may have had the request. One that was stored as reserved may have had any cold start.
+func (l *ledger) hit(f fault, r request, earlier []request) bool {
+	return f.function == r.function || f.function == format.ReservedFunction && l.cold(r, earlier)
 }

@@ -2,12 +2,11 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"log"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"time"
 )
@@ -16,12 +15,13 @@ import (
 // takes. The slow ones are nearly always in flight when a fault comes.
 var steadyCalls = map[string]time.Duration{
 	"quick-1": 0, "quick-2": 0, "brisk": 100 * time.Millisecond, "slow": 2 * time.Second,
+	"a." + cappedName: 100 * time.Millisecond, "a." + sessionName: 0, "b." + sessionName: 0,
 }
 
 const (
 	steadyPause = 50 * time.Millisecond
 	// freshPause is the time between a router's calls to functions that nobody has called before.
-	// They keep cold starts, refills and reaping going.
+	// They keep cold starts, refills and reaping going. Every other one is a tenant's, whose quota they fill.
 	freshPause = 6 * time.Second
 )
 
@@ -39,30 +39,21 @@ func (s *soak) load(r *router) {
 	}
 	s.clients.Go(func() {
 		for n := 1; r.inService.Err() == nil; n++ {
-			function := fmt.Sprint("fresh-", r.name, "-", n)
-			if err := s.writeFunction(function); err != nil {
-				s.ledger.addRequest(request{router: r.name, function: function, answer: err.Error()})
-				return
-			}
-			s.call(r, function, 0)
+			s.call(r, fmt.Sprint([]string{"", "c."}[n%2], "fresh-", r.name, "-", n), 0)
 			pause(r.inService, freshPause)
 		}
 	})
 }
 
-// writeFunction makes a function that answers with its own name.
-func (s *soak) writeFunction(name string) error {
-	return os.WriteFile(filepath.Join(s.dir, "functions", name+".py"), []byte(name), 0o644)
-}
-
 func (s *soak) call(r *router, function string, takes time.Duration) {
 	record := request{router: r.name, function: function, start: time.Now()}
 	// A POST with a body, because net/http would hide a failed GET by sending it again.
-	res, err := client.Post(fmt.Sprint(r.url, "/", function, "?sleep=", takes), "text/plain", strings.NewReader("x"))
+	res, err := client.Post(fmt.Sprint(r.url, "/", function, "?report&sleep=", takes), "text/plain", strings.NewReader("x"))
 	if err == nil {
 		var body []byte
 		if body, err = io.ReadAll(res.Body); err == nil {
 			record.status, record.answer = res.StatusCode, string(body)
+			_ = json.Unmarshal(body, &record.report) // or it names no function
 		}
 		res.Body.Close()
 	}
@@ -73,14 +64,14 @@ func (s *soak) call(r *router, function string, takes time.Duration) {
 	s.ledger.addRequest(record)
 }
 
-// settle waits until each router has served every steady function anew.
-func (s *soak) settle(ctx context.Context) error {
+// settle waits until each router has served the wanted steady functions anew.
+func (s *soak) settle(ctx context.Context, wanted func(function string) bool) error {
 	since := time.Now()
 	defer func() { log.Printf("settling took %v", time.Since(since).Round(100*time.Millisecond)) }()
 	return await(ctx, "every function to be served", func() error {
 		for _, r := range s.serving {
 			for function := range steadyCalls {
-				if !s.ledger.servedSince(r.name, function, since) {
+				if wanted(function) && !s.ledger.servedSince(r.name, function, since) {
 					return fmt.Errorf("%s has not served %s", r.name, function)
 				}
 			}

@@ -1,8 +1,9 @@
-// Command soak runs three replicas of the example router under steady load, on three nodes of
-// hack/cluster. Meanwhile it deletes pods, kills the API server and a kubelet, kills and rolls the
-// routers, and drains, cuts off and powers off nodes. It exits with 1 if a function gives another's
-// answer, if a request fails without one of the causes in ledger.go, or if a pod, Service or
-// heartbeat is left at the end. Start it with hack/soak.
+// Command soak runs three replicas of a router under steady load, with tenants, sessions and reserved
+// pods, on three nodes of hack/cluster. Meanwhile it deletes pods, kills and freezes the cluster's
+// parts, kills, stalls and rolls the routers, and drains, cuts off and powers off nodes. It exits with 1
+// if an answer breaks a rule in answers.go, if a request fails without one of the causes in ledger.go,
+// if a router's heap or goroutines grow, or if a pod, Service or heartbeat is left at the end. Start
+// it with hack/soak.
 package main
 
 import (
@@ -14,7 +15,6 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"sync"
 	"syscall"
 	"time"
@@ -22,12 +22,13 @@ import (
 
 // A soak is one run. Only the main goroutine changes it.
 type soak struct {
-	routerPath, dir string
-	random          *rand.Rand
-	cluster         *cluster
-	ledger          ledger
+	dir     string
+	random  *rand.Rand
+	cluster *cluster
+	ledger  *ledger
+	vitals  []vitals // of the first router, after each fault
 
-	serving [3]*router
+	serving [3]*router // the first runs throughout
 	all     []*router
 	clients sync.WaitGroup
 }
@@ -35,39 +36,38 @@ type soak struct {
 func main() {
 	duration := flag.Duration("duration", 10*time.Minute, "how long to make faults; each kind happens at least once")
 	seed := flag.Uint64("seed", 1, "decides the order of the faults")
-	routerPath := flag.String("router", "", "the example router's binary")
+	namespace := flag.String("host", "", "be one of the routers, in this namespace")
+	handover := flag.Bool("handover", false, "that router's Config.Handover")
 	script := flag.String("cluster", "", "the path of hack/cluster")
 	flag.Parse()
 	log.SetFlags(log.Ltime | log.Lmicroseconds)
-	if *routerPath == "" || *script == "" {
-		log.Fatal("-router and -cluster are required; use hack/soak")
-	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
+	if *namespace != "" {
+		if err := host(ctx, *namespace, *handover); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
+	if *script == "" {
+		log.Fatal("-cluster is required; use hack/soak")
+	}
 
 	dir, err := os.MkdirTemp("", "poolmgr-soak-")
 	if err != nil {
 		log.Fatal(err)
 	}
 	log.Printf("soaking for %v with seed %d; the routers' logs are in %s", *duration, *seed, dir)
-	s := &soak{routerPath: *routerPath, dir: dir, random: rand.New(rand.NewPCG(*seed, 0))}
+	s := &soak{dir: dir, ledger: newLedger(), random: rand.New(rand.NewPCG(*seed, 0))}
 	err = s.run(ctx, *script, *duration)
-	if err = errors.Join(err, s.ledger.audit(os.Stdout)); err != nil {
+	if err = errors.Join(err, s.ledger.audit(os.Stdout), checkFlat(os.Stdout, s.vitals)); err != nil {
 		log.Fatalf("FAILED with seed %d, logs in %s:\n%v", *seed, dir, err)
 	}
 	os.RemoveAll(dir)
-	log.Print("passed: no wrong answer, every failure accounted for, nothing left")
+	log.Print("passed: no wrong answer, every failure accounted for, no growth, nothing left")
 }
 
 func (s *soak) run(ctx context.Context, script string, duration time.Duration) (err error) {
-	if err := os.Mkdir(filepath.Join(s.dir, "functions"), 0o755); err != nil {
-		return err
-	}
-	for function := range steadyCalls {
-		if err := s.writeFunction(function); err != nil {
-			return err
-		}
-	}
 	if s.cluster, err = openCluster(ctx, script); err != nil {
 		return err
 	}
@@ -87,7 +87,7 @@ func (s *soak) run(ctx context.Context, script string, duration time.Duration) (
 	if err := s.awaitPeers(ctx); err != nil {
 		return err
 	}
-	if err := s.settle(ctx); err != nil {
+	if err := s.settle(ctx, isSteady); err != nil {
 		return err
 	}
 	if err := s.makeFaults(ctx, time.Now().Add(duration)); err != nil {

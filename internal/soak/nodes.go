@@ -3,21 +3,20 @@ package main
 import (
 	"context"
 	"log"
-	"net/http"
 	"slices"
 	"strconv"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const (
 	firstNode = "node" // it has the control plane and the routers, so it is never cut off or lost
-	spareNode = "worker-3"
 	// cutSeconds is longer than detectTime, and too short for Kubernetes to notice.
 	cutSeconds = 15
 )
+
+var nodes = []string{firstNode, "worker-1", "worker-2"}
 
 // drainNode drains a node on which requests are running. The ledger is not told, so none may fail.
 func (s *soak) drainNode(ctx context.Context) error {
@@ -30,6 +29,15 @@ func (s *soak) drainNode(ctx context.Context) error {
 
 func (s *soak) drain(ctx context.Context, node string) error {
 	log.Printf("draining %s", node)
+	if err := s.cluster.run(ctx, "exec", "kubectl", "cordon", node); err != nil {
+		return err
+	}
+	// A pod that is warm now may become a session's before its turn.
+	pods, err := s.cluster.podsOn(ctx, node)
+	if err != nil {
+		return err
+	}
+	s.ledger.doom(pods...)
 	if err := s.cluster.run(ctx, "exec", "kubectl", "drain", node, "--delete-emptydir-data",
 		"--pod-selector="+instanceLabel, "--timeout=90s"); err != nil {
 		return err
@@ -37,48 +45,56 @@ func (s *soak) drain(ctx context.Context, node string) error {
 	return s.cluster.run(ctx, "exec", "kubectl", "uncordon", node)
 }
 
-// cutNode drops a worker's packets for a while, and waits until it is back at work.
+// cutNode drops a worker's packets for a while. Its sessions must survive.
 func (s *soak) cutNode(ctx context.Context) error {
-	node, err := s.silence(ctx, "cut", strconv.Itoa(cutSeconds))
-	if err != nil {
-		return err
-	}
-	return s.cluster.awaitPodsStart(ctx, node)
+	return s.silence(ctx, func(string, []corev1.Pod) error { return nil }, "cut", strconv.Itoa(cutSeconds))
 }
 
-// loseNode powers a worker off and adds the spare one, so it acts only once in a run.
+// loseNode powers a worker off, and once the routers have done without it, replaces it as a cloud would.
 func (s *soak) loseNode(ctx context.Context) error {
-	if slices.Contains(s.cluster.nodes, spareNode) {
-		return nil
-	}
-	node, err := s.silence(ctx, "off")
-	if err != nil {
-		return err
-	}
-	s.cluster.nodes[slices.Index(s.cluster.nodes, node)], s.cluster.lost = spareNode, node
-	return s.cluster.worker(ctx, "add", spareNode)
+	return s.silence(ctx, func(node string, pods []corev1.Pod) error {
+		s.ledger.doom(pods...)
+		if err := s.cluster.worker(ctx, "remove", node); err != nil {
+			return err
+		}
+		return s.cluster.worker(ctx, "add", node)
+	}, "off")
 }
 
-// silence cuts off or powers off a worker that is serving, and waits for the functions to recover.
-func (s *soak) silence(ctx context.Context, how string, args ...string) (node string, err error) {
-	if node, err = s.servingWorker(ctx); err != nil {
-		return "", err
+// silence cuts off or powers off a worker that is serving. It waits for all but the sessions to
+// recover, calls mend, and waits until the node is back at work.
+func (s *soak) silence(ctx context.Context, mend func(node string, pods []corev1.Pod) error, how string, args ...string) error {
+	node, err := s.servingWorker(ctx)
+	if err != nil {
+		return err
 	}
 	log.Printf("%s: %s", node, how)
 	from := time.Now()
 	if err := s.cluster.worker(ctx, how, node, args...); err != nil {
-		return "", err
+		return err
 	}
-	to := time.Now()
+	silent := time.Now()
 	// The list is whole, since a pod cannot go while its kubelet is out of reach.
 	pods, err := s.cluster.podsOn(ctx, node)
 	if err != nil {
-		return "", err
+		return err
 	}
-	for _, pod := range pods {
-		s.ledger.addFault(fault{kind: nodeSilent, function: pod.Labels[functionLabel], from: from, to: to})
+	defer func() {
+		for _, pod := range pods {
+			f := fault{kind: nodeSilent, function: functionOf(pod), from: from, to: silent}
+			if isSession(f.function) { // it has no other pod to go to
+				f.to = time.Now()
+			}
+			s.ledger.addFault(f)
+		}
+	}()
+	if err := s.settle(ctx, func(function string) bool { return !isSession(function) }); err != nil {
+		return err
 	}
-	return node, s.settle(ctx)
+	if err := mend(node, pods); err != nil {
+		return err
+	}
+	return s.cluster.awaitPodsStart(ctx, node)
 }
 
 // servingWorker picks a worker that has a steady function's pod. If none has, it moves them there.
@@ -94,22 +110,4 @@ func (s *soak) servingWorker(ctx context.Context) (string, error) {
 		return "", err
 	}
 	return s.servingWorker(ctx)
-}
-
-// buryLostPods finishes the deletes that the lost node's kubelet cannot, as Kubernetes does once a
-// cloud has removed the node. A pod that nobody has deleted stays, and fails the run.
-func (c *cluster) buryLostPods(ctx context.Context) error {
-	pods, err := c.podsOn(ctx, c.lost)
-	if err != nil {
-		return err
-	}
-	for _, pod := range pods {
-		if pod.DeletionTimestamp != nil {
-			options := &metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}
-			if err := c.pods(http.MethodDelete).Name(pod.Name).Body(options).Do(ctx).Error(); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

@@ -13,14 +13,12 @@ import (
 	"regexp"
 	"syscall"
 	"time"
-
-	"github.com/poolmgr/poolmgr"
 )
 
-// A router is one process of the example router.
+// A router is a process that runs host.
 type router struct {
-	name, url, admin string
-	process          *os.Process
+	name, url string
+	process   *os.Process
 
 	exited  chan struct{}
 	exitErr error // set before exited is closed
@@ -30,7 +28,7 @@ type router struct {
 	takeOut   context.CancelFunc
 }
 
-var addresses = regexp.MustCompile(`(?s)functions in .*? at (http://\S+)\n.*curl (http://\S+)/stats\n`)
+var address = regexp.MustCompile(`serving at (\S+)\n`)
 
 func (s *soak) startRouter(ctx context.Context, handover bool) (*router, error) {
 	r := &router{name: fmt.Sprint("router-", len(s.all)+1), exited: make(chan struct{})}
@@ -39,11 +37,7 @@ func (s *soak) startRouter(ctx context.Context, handover bool) (*router, error) 
 		return nil, err
 	}
 	defer output.Close()
-	// The tiny runtime stands in for Python. It answers with the text of the function's file.
-	cmd := exec.Command(s.routerPath, "-addr=127.0.0.1:0", "-peers-addr=127.0.0.1:0", "-functions="+filepath.Join(s.dir, "functions"),
-		"-backend=kube", "-namespace="+s.cluster.namespace, "-services", "-python-image="+tinyImage, "-shell-image=",
-		fmt.Sprint("-handover=", handover), "-idle-timeout=10s", "-max-function-timeout=30s",
-		fmt.Sprintf("-heartbeat-timeout=%ds", heartbeatSeconds), "-shutdown-delay=1s")
+	cmd := exec.Command(os.Args[0], "-host="+s.cluster.namespace, fmt.Sprint("-handover=", handover))
 	cmd.Stdout, cmd.Stderr = output, output
 	if err := cmd.Start(); err != nil {
 		return nil, err
@@ -58,11 +52,11 @@ func (s *soak) startRouter(ctx context.Context, handover bool) (*router, error) 
 	log.Printf("%s starts, with handover=%v", r.name, handover)
 	return r, await(ctx, r.name+" to start", func() error {
 		text, _ := os.ReadFile(output.Name())
-		match := addresses.FindSubmatch(text)
+		match := address.FindSubmatch(text)
 		if match == nil {
 			return fmt.Errorf("its output is %q", text)
 		}
-		r.url, r.admin = string(match[1]), string(match[2])
+		r.url = string(match[1])
 		return nil
 	})
 }
@@ -109,8 +103,8 @@ func (s *soak) kill(r *router) {
 	}
 }
 
-func (r *router) stats(ctx context.Context) (stats poolmgr.Stats, err error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.admin+"/stats", nil)
+func (r *router) stats(ctx context.Context) (stats status, err error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.url+"/status", nil)
 	if err != nil {
 		return stats, err
 	}

@@ -107,7 +107,7 @@ func (s *server) call(w http.ResponseWriter, r *http.Request) {
 	}
 	if query.Has("report") {
 		pod, _ := os.Hostname()
-		_ = json.NewEncoder(w).Encode(map[string]any{"Pod": pod, "Count": count, "Began": began, "Ended": time.Now()})
+		_ = json.NewEncoder(w).Encode(map[string]any{"Pod": pod, "Count": count, "Began": began, "Ended": time.Now(), "Code": string(*code)})
 		return
 	}
 	_, _ = w.Write(*code)
