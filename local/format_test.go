@@ -87,6 +87,24 @@ func TestFormatVersion1IsWritten(t *testing.T) {
 	}
 }
 
+// The file under testdata/kept must never be edited either.
+func TestKeptOutputIsReadAndWrittenAsRecorded(t *testing.T) {
+	t.Parallel()
+	recorded := string(must(os.ReadFile("testdata/kept/kept")))
+	p := podDir(t.TempDir())
+	check(os.WriteFile(p.path(outputFile), []byte("before it was emptied\n"), 0o600))
+	must(p.emptyOutput(t.Context()))
+	if got := string(must(os.ReadFile(p.path(keptFile)))); got != recorded {
+		t.Errorf("it wrote %q, want %q", got, recorded)
+	}
+	check(os.WriteFile(p.path(outputFile), []byte("and after\n"), 0o600))
+	h := must(p.openHistory())
+	defer h.close()
+	if text, _, err := h.last(t.Context()); string(text) != "before it was emptied\nand after\n" {
+		t.Errorf("it read %q, %v", text, err)
+	}
+}
+
 func TestFilesThatAPowerCutDamagedAreRemovedAndStraysAreKept(t *testing.T) {
 	t.Parallel()
 	dir := recordedState(t)

@@ -4,6 +4,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"strings"
 	"testing"
 )
@@ -39,4 +40,22 @@ func TestStripPrefixKeepsTheRestAsItWasSent(t *testing.T) {
 			t.Errorf("%s less %s: got %d %q, %v; want %d %q", c.path, c.prefix, w.Code, w.Body, err, c.status, c.text)
 		}
 	}
+}
+
+func FuzzStripPrefixLeavesThePathsOwnEnd(f *testing.F) {
+	f.Add("/a%20b/c%2Fd|e", "/a b")
+	f.Add("/%C3%A9", "/é/")
+	f.Fuzz(func(t *testing.T, sent, prefix string) {
+		u, err := url.ParseRequestURI(sent)
+		if err != nil {
+			return
+		}
+		path, escaped := u.Path, sentPath(u)
+		if stripPrefix(u, prefix) != nil {
+			return
+		}
+		if whole := strings.TrimSuffix(prefix, "/") + u.Path; whole != path && whole != path+"/" || u.Path != "/" && !strings.HasSuffix(escaped, sentPath(u)) {
+			t.Errorf("%q less %q is %q", sent, prefix, sentPath(u))
+		}
+	})
 }

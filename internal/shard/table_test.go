@@ -46,3 +46,16 @@ func TestADamagedTableIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func FuzzATableThatDecodesCanBeStoredAgain(f *testing.F) {
+	f.Add(int64(2), `{"format":1,"holders":["a","b"],"shards":[[0,1],[1,2]]}`)
+	f.Fuzz(func(t *testing.T, revision int64, details string) {
+		table, err := Decode(revision, details)
+		if err != nil || revision < 0 {
+			return
+		}
+		if again, err := Decode(revision, table.Encode()); err != nil || again != table {
+			t.Errorf("%+v came back as %+v, %v", table, again, err)
+		}
+	})
+}

@@ -170,3 +170,23 @@ func TestArrivalsAreInOrderAndSpreadEvenlyOverTheirMinutes(t *testing.T) {
 		t.Error("the times must follow from the seed")
 	}
 }
+
+func FuzzRead(f *testing.F) {
+	f.Add(invocations, durations)
+	f.Add("a title\r\nHashFunction;minute_1;minute_2\r\nf;1,0; 2\r\n", "\xff\xfeH\x00")
+	f.Fuzz(func(t *testing.T, invocations, durations string) {
+		dir := folder(t, "invocations.csv", invocations, "durations.csv", durations)
+		got, err := Read(dir, 0)
+		if err != nil {
+			if !strings.Contains(err.Error(), dir) {
+				t.Errorf("the error names no file: %v", err)
+			}
+			return
+		}
+		for _, fn := range got.Functions {
+			if len(fn.Counts) != got.Minutes || slices.Min(fn.Counts) < 0 || fn.Duration < 0 || fn.Duration > 24*time.Hour {
+				t.Errorf("a trace of %d minutes has %+v", got.Minutes, fn)
+			}
+		}
+	})
+}
