@@ -43,16 +43,15 @@ func (m *manager) Load(ctx context.Context, fn Function) error {
 }
 
 // peek waits until the function has a pod that serves it, and returns its name.
-func (m *manager) peek(ctx context.Context, fn *Function) (pod string, err error) {
+func (m *manager) peek(ctx context.Context, fn *Function) (string, error) {
 	if m.replicas != nil {
-		_, err = m.replicas.callers.wait(ctx, fn, peeking)
-	} else {
-		_, err = m.wait(ctx, fn, peeking)
+		return m.replicas.callers.peek(ctx, fn)
 	}
-	if errors.Is(err, errReady) {
-		return err.Error(), nil
+	p, err := m.wait(ctx, fn, peeking)
+	if err != nil {
+		return "", err
 	}
-	return "", err
+	return p.info.Name, nil
 }
 
 // get returns a pod for a request, and when it got it. A warm request takes its function's lock
@@ -210,37 +209,4 @@ func (m *manager) Touch(fn Function, address string) bool {
 	}
 	f, now := m.cache.find(fn.key()), m.clock()
 	return f != nil && m.presence.fresh(now) && f.touch(address, now)
-}
-
-func (m *manager) SetMinPods(fn Function, n int) error {
-	if err := m.setFloor(&fn, n); err != nil {
-		return functionError(fn.key(), err)
-	}
-	return nil
-}
-
-func (m *manager) setFloor(fn *Function, n int) error {
-	if err := cmp.Or(fn.validate(), notNegative("the number of pods", n)); err != nil {
-		return err
-	}
-	if fn.Mode == Stateful && n > 0 {
-		return invalid("Function.Mode", "is Stateful, where a floor would replace a lost pod with a blank one")
-	}
-	m.lock()
-	defer m.unlock()
-	p, err := m.pool(fn.Environment)
-	if err != nil {
-		return err
-	}
-	if most := fn.limits().within(p.env).maxPods; n > most {
-		return invalid("the number of pods", "is %d, above Function.MaxPods, %d", n, most)
-	}
-	if m.replicas != nil {
-		return m.replicas.callers.setFloor(fn, n)
-	}
-	f, err := m.admit(fn, false)
-	if err == nil && f.floor != n {
-		f.review(n)
-	}
-	return err
 }

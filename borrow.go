@@ -33,11 +33,6 @@ type borrowings struct {
 	remote           int                               // those that another instance granted
 }
 
-func newBorrowings() borrowings {
-	bad, _ := simplelru.NewLRU[string, *EndError](badPods, nil) // it fails only for a size below 1
-	return borrowings{bad: bad}
-}
-
 // A borrowed is one loan.
 type borrowed struct {
 	fate
@@ -130,9 +125,7 @@ func (cs *callers) countLoan(b *borrowed, n int) {
 	if b.remote {
 		cs.remote += n
 	}
-	c.mu.Lock()
 	c.loans += n
-	c.mu.Unlock()
 	cs.file(c)
 }
 

@@ -48,11 +48,17 @@ const (
 	recentFor, historiesFor = 10 * time.Minute, 24 * time.Hour
 )
 
+// newLRU needs a size of at least 1.
+func newLRU[K comparable, V any](size int) *simplelru.LRU[K, V] {
+	lru, _ := simplelru.NewLRU[K, V](size, nil)
+	return lru
+}
+
+func newMemory(capacity int, lasts time.Duration) memory {
+	return memory{newLRU[*function, instant](capacity), capacity, lasts}
+}
+
 func newCache(s *shared, r *room) *cache {
-	newMemory := func(capacity int, lasts time.Duration) memory {
-		until, _ := simplelru.NewLRU[*function, instant](capacity, nil) // it fails only for a size below 1
-		return memory{until, capacity, lasts}
-	}
 	histories := 1
 	if s.cfg.KeepAlive != nil {
 		histories = s.cfg.KeepAlive.capacity()

@@ -2,6 +2,7 @@ package poolmgr
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -46,14 +47,11 @@ type caller struct {
 }
 
 func newCallers(r *replicas) *callers {
-	cs := &callers{replicas: r, borrowings: newBorrowings(), capacity: recentFunctions, remember: max(recentFor, r.m.cfg.IdleTimeout)}
+	cs := &callers{replicas: r, borrowings: borrowings{bad: newLRU[string, *EndError](badPods)}, capacity: recentFunctions, remember: max(recentFor, r.m.cfg.IdleTimeout)}
 	if policy := r.m.cfg.KeepAlive; policy != nil {
 		cs.capacity, cs.remember = cs.capacity+policy.capacity(), max(cs.remember, historiesFor)
 	}
-	cs.dormant = map[bool]*simplelru.LRU[*client, instant]{}
-	for _, served := range []bool{false, true} {
-		cs.dormant[served], _ = simplelru.NewLRU[*client, instant](cs.capacity, nil) // it fails only for a size below 1
-	}
+	cs.dormant = map[bool]*simplelru.LRU[*client, instant]{false: newLRU[*client, instant](cs.capacity), true: newLRU[*client, instant](cs.capacity)}
 	return cs
 }
 
@@ -71,6 +69,13 @@ func (cs *callers) lookup(ctx context.Context, fn *Function) (string, error) {
 		return "", err
 	}
 	return b.info.Address, nil
+}
+
+func (cs *callers) peek(ctx context.Context, fn *Function) (pod string, err error) {
+	if _, err = cs.wait(ctx, fn, peeking); errors.Is(err, errPeeked) {
+		return err.Error(), nil
+	}
+	return "", err
 }
 
 // get returns a loan for a request, with the lease taken, and when it got it.
@@ -209,7 +214,7 @@ func (cs *callers) explain(w *caller) error {
 
 func (cs *callers) notice(n loan.Notice) {
 	if n.Kind == loan.Finished {
-		if call, ok := n.Call.(*scopeCall); ok {
+		if call, ok := n.Call.(*eviction); ok {
 			call.finished(errorOf(n.Failure))
 		}
 		return

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr/internal/loan"
-	"github.com/poolmgr/poolmgr/internal/quota"
 	"github.com/poolmgr/poolmgr/internal/replica"
 )
 
@@ -33,26 +32,12 @@ func newCatalog(r *replicas) *catalog {
 	return &catalog{replicas: r, own: map[string]settings{}, peers: map[string]*offering{}, removed: map[string]instant{}}
 }
 
-// pool returns an environment's pool. If the instance lacks the environment, that counts as removed.
-func (c *catalog) pool(name string) *pool {
-	p := c.m.pools[name]
-	if p == nil {
-		p = newPool(&c.m.shared, c.m.room)
-		p.env, p.removed, c.m.pools[name] = &Environment{Name: name, MaxPodsPerFunction: defaultMaxPodsPerFunction}, true, p
-		p.task.MarkDirty()
-	}
-	return p
-}
-
 // giver returns a replica that could give a pool a pod, if there is one, and has the pool take its settings.
 func (c *catalog) giver(p *pool) string {
 	for _, member := range c.node.Members() {
 		o := cmp.Or(c.peers[member.ID], &offering{})
 		if s, ok := o.environments[p.env.Name]; ok && !member.Closing && c.node.Lender.Hears(member.ID) {
-			if env := *p.env; s != (settings{env.MaxPods, env.SpecializeTimeout}) {
-				env.MaxPods, env.SpecializeTimeout, p.env = s.maxPods, s.specializeTimeout, &env
-				p.share.cap.SetLimit(cmp.Or(s.maxPods, quota.NoLimit))
-			}
+			p.borrowSettings(s)
 			return member.ID
 		}
 	}

@@ -21,15 +21,15 @@ type client struct {
 	terms       *loan.Function // replaced, never changed
 	floor       int
 	floorLimits limits // those of the call that set it
-	served      bool   // it has had a loan
-	loadErr     error  // of the latest load here
+	loans       int
+	served      bool  // it has had a loan
+	loadErr     error // of the latest load here
 
 	mu       sync.Mutex // guards the rest, and the use of its loans; all but spec and leases change under the Manager's lock too
 	asked    limits
 	spec     any
 	standing *borrowed // the loan that gives new leases, or nil
 	leases   int
-	loans    int
 	waiters  ranked.Heap[*caller]
 }
 
@@ -106,6 +106,9 @@ func (c *client) sponsorship() (context.Context, Function) {
 	return values, asFunction(c.key, c.asked, c.spec)
 }
 
+// loaded notes how a load that ran here has ended.
+func (c *client) loaded(err error) { c.loadErr = err }
+
 // restore gives an error from the home the Specializer's own error back, if that ran here.
 func (c *client) restore(err error) error {
 	if remote, ok := errors.AsType[*remoteError](err); ok && c.loadErr != nil && strings.Contains(remote.text, failureOf(c.loadErr).Text) {
@@ -181,7 +184,7 @@ func (cs *callers) addStats(functions []FunctionStats) []FunctionStats {
 	places := map[key]int{}
 	for i := range functions {
 		f := &functions[i]
-		f.Loans, f.Leases, f.Waiters, places[f.key()] = f.Leases, 0, 0, i
+		f.Leases, f.Waiters, places[f.key()] = 0, 0, i
 	}
 	for c := range cs.all {
 		i, known := places[c.key]
@@ -189,7 +192,7 @@ func (cs *callers) addStats(functions []FunctionStats) []FunctionStats {
 		if !known {
 			i, functions = len(functions), append(functions, FunctionStats{Tenant: c.Tenant, Name: c.Name, Version: c.Version, Environment: c.Environment, Mode: c.asked.mode})
 		}
-		functions[i].Leases, functions[i].Waiters, functions[i].Borrowed = c.leases, c.waiters.Len(), c.loans
+		functions[i].Leases, functions[i].Waiters = c.leases, c.waiters.Len()
 		c.mu.Unlock()
 	}
 	return functions

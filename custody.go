@@ -44,19 +44,21 @@ func (l *loans) followRecord() {
 		}
 		return done
 	})
-	if pods := &r.homes.of(p.function).pods; state == podlife.Gone && pods.Get(p) != nil {
-		if pods.Delete(p); l.shard == loan.Own {
-			r.homes.failedOpen--
-		}
+	if state == podlife.Gone {
+		r.homes.exit(p)
 	}
 }
 
+// await has a call wait until the pod no longer lingers.
+func (l *loans) await(c *pendingCall) {
+	l.calls = append(l.calls, c)
+	l.pod.task.MarkDirty()
+}
+
 func (l *loans) setUnsettled(unsettled bool) {
-	if homes := l.r.homes; unsettled != l.unsettled {
+	if unsettled != l.unsettled {
 		l.unsettled = unsettled
-		if homes.shards[l.shard].unsettled += plusOrMinus(unsettled); homes.state(l.shard) == shard.Frozen {
-			l.r.node.Replan()
-		}
+		l.r.homes.countUnsettled(l.shard, plusOrMinus(unsettled))
 	}
 }
 
@@ -115,24 +117,20 @@ func (l *loans) clock() (loan.Message, bool) {
 
 // dropAll forgets the loans, which are another holder's business now.
 func (l *loans) dropAll() {
-	f := l.pod.function
-	f.mu.Lock()
-	defer f.mu.Unlock()
 	for e := range l.all {
-		l.count(e, -1)
-		f.serving.Release(l.pod, l.pod.Slot().LastUsed())
-		e.pod = nil
+		l.pod.function.dropLoan(e)
+		l.remove(e)
 	}
-	l.all = nil
 }
+
+// listedUnder notes that the pod is being taken with its shard, and who must account for it.
+func (l *loans) listedUnder(holder string) { l.listed, l.holder = true, holder }
 
 // presume gives a pod that has just been taken a loan for each borrower that may have one.
 func (l *loans) presume() {
 	p, f := l.pod, l.pod.function
 	if l.holder != "" {
-		f.mu.Lock()
-		f.serving.Forget(p, l.r.m.now-format.Longest) // its holder will say
-		f.mu.Unlock()
+		f.forgetUse(p)
 	}
 	l.r.node.Lender.Presume(l.shard, p.info.Name, l.holder, f.limits.concurrency == 0)
 }
@@ -140,5 +138,6 @@ func (l *loans) presume() {
 // clocked takes in what the pod's old holder knew.
 func (l *loans) clocked(m *loan.Message) {
 	l.used(l.r.m.now-m.IdleFor, 0)
-	l.pod.inherited, l.writtenOff = max(l.pod.inherited, l.r.m.now+m.BusyFor), max(l.writtenOff, l.r.m.now+m.Patience)
+	l.r.m.fleet.inherit(l.pod, m.BusyFor)
+	l.writtenOff = max(l.writtenOff, l.r.m.now+m.Patience)
 }

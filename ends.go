@@ -59,7 +59,7 @@ func reportedEnd(s backend.Status) *EndError {
 
 var reasonDetails = map[Reason]string{
 	ReasonIdle: "it was idle for too long", ReasonEvicted: "the host evicted it", ReasonDiscarded: "the host discarded it",
-	ReasonExpired: "it had reached Function.MaxLife",
+	ReasonEndOfLife: "it had reached Function.MaxLife",
 }
 
 // end says what is known of the end of a pod that is going.
@@ -67,7 +67,7 @@ func (p *pod) end() *EndError {
 	end := EndError{Pod: p.info.Name, Detail: cmp.Or(reasonDetails[p.reason], "it was removed as "+string(p.reason))}
 	if p.death != nil {
 		end = *p.death
-	} else if p.reason == ReasonExpired {
+	} else if p.reason == ReasonEndOfLife {
 		end.Cause.Kind = backend.EndOfLife
 	}
 	end.Reason = cmp.Or(p.reason, ReasonLost)
@@ -87,10 +87,7 @@ const rememberedEnds = 10_000
 // ends remembers how the latest sessions ended.
 type ends struct{ *simplelru.LRU[key, *EndError] }
 
-func newEnds() ends {
-	lru, _ := simplelru.NewLRU[key, *EndError](rememberedEnds, nil) // it fails only for a size below 1
-	return ends{lru}
-}
+func newEnds() ends { return ends{newLRU[key, *EndError](rememberedEnds)} }
 
 // note takes in what is known of a pod that is going.
 func (e ends) note(p *pod) {

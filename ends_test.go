@@ -86,7 +86,7 @@ func TestACallToASessionThatHasGoneSaysWhy(t *testing.T) {
 		a.call(f)
 		pass(time.Minute)
 		end := b.whyGone(f)
-		equal(w, "the end", []any{end.Reason, end.Cause.Kind}, []any{poolmgr.ReasonExpired, backend.EndOfLife})
+		equal(w, "the end", []any{end.Reason, end.Cause.Kind}, []any{poolmgr.ReasonEndOfLife, backend.EndOfLife})
 	})
 }
 
@@ -108,7 +108,7 @@ func TestASharedPodIsReplacedBeforeTheEndOfItsLifeHoweverBusy(t *testing.T) {
 		between(w, "pods in five minutes", len(first), 5, 7)
 		<-held.Done()
 		equal(w, "the cause", endOf(w, held.Err(), poolmgr.ErrPodLost).Cause.Kind, backend.EndOfLife)
-		equal(w, "the reason", removalOf(w, held.Pod().Name).Reason, poolmgr.ReasonExpired)
+		equal(w, "the reason", removalOf(w, held.Pod().Name).Reason, poolmgr.ReasonEndOfLife)
 		f.MaxLife = time.Millisecond
 		a.fails(f, poolmgr.ErrInvalid, "MaxLife")
 	})
@@ -158,7 +158,7 @@ func TestAPodsLifeSurvivesAHandoverAndACrash(t *testing.T) {
 		w.wantExists(pod, true)
 		pass(time.Second)
 		w.wantExists(pod, false)
-		equal(w, "the reason", third.whyGone(f).Reason, poolmgr.ReasonExpired)
+		equal(w, "the reason", third.whyGone(f).Reason, poolmgr.ReasonEndOfLife)
 	})
 }
 
@@ -326,5 +326,16 @@ func TestAFeatureThatTheBackendLacksSaysSo(t *testing.T) {
 		wantError(w, err, poolmgr.ErrInvalid, "backend.OutputReader")
 		f.Labels = "a=b"
 		wantError(w, m.Load(w.Context(), f), poolmgr.ErrInvalid, "backend.Labeler")
+	})
+}
+
+func FuzzALabelStaysOneLabel(f *testing.F) {
+	f.Add("example.com/plan", "free")
+	f.Add("a", "b,poolmgr.dev/scope=c")
+	f.Fuzz(func(t *testing.T, key, value string) {
+		labels, err := poolmgr.NewLabels(map[string]string{key: value})
+		if err == nil && (string(labels) != key+"="+value || strings.ContainsAny(key+value, ",= ") || strings.HasPrefix(key, "poolmgr.dev/")) {
+			t.Errorf("%q and %q gave %q", key, value, labels)
+		}
 	})
 }

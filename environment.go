@@ -112,13 +112,8 @@ func (m *manager) setEnvironment(env Environment) error {
 	if m.closed {
 		return ErrClosed
 	}
-	p := m.pools[env.Name]
-	if p == nil {
-		p = newPool(&m.shared, m.room)
-		m.pools[env.Name] = p
-	}
-	dropped, changed := p.configure(&env, fingerprint)
-	changed, p.capsFunctions = changed || capsFunctions != p.capsFunctions, capsFunctions
+	p := m.anyPool(env.Name)
+	dropped, changed := p.configure(&env, fingerprint, capsFunctions)
 	m.fleet.drainAll(dropped, ReasonOutdated)
 	if changed {
 		for f := range p.functions.Values() {
@@ -155,6 +150,14 @@ func (m *manager) pool(name string) (*pool, error) {
 		return p, nil
 	}
 	return nil, ErrUnknownEnvironment
+}
+
+// anyPool returns an environment's pool. If the instance lacks the environment, that counts as removed.
+func (m *manager) anyPool(name string) *pool {
+	if m.pools[name] == nil {
+		m.pools[name] = newPool(&m.shared, m.room, name)
+	}
+	return m.pools[name]
 }
 
 // shut drains an environment's pods and fails its waiters. With Peers, its functions may be wanted elsewhere.

@@ -82,7 +82,7 @@ const (
 	ReasonDiscarded  Reason = "discarded"   // the host called Discard
 	ReasonHung       Reason = "hung"        // its requests kept timing out
 	ReasonEvicted    Reason = "evicted"     // the host called Evict or RemoveEnvironment
-	ReasonExpired    Reason = "expired"     // it reached its function's MaxLife
+	ReasonEndOfLife  Reason = "end-of-life" // it reached its function's MaxLife
 	ReasonOutdated   Reason = "outdated"    // its environment's template changed, or its node stopped reporting
 	ReasonLoadFailed Reason = "load-failed" // it could not be specialized
 	ReasonLost       Reason = "lost"        // it never started, failed, or was taken away

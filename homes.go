@@ -51,6 +51,33 @@ func (h *homes) state(s int) shard.State {
 	return state
 }
 
+// enter counts a function's new pod, and returns the shard and the term that it is held in. With no home here, it fails open.
+func (h *homes) enter(p *pod) (s int, term int64) {
+	s = shard.For(p.function.key)
+	h.shards[s].pods.Set(p, p)
+	if state, term := h.node.Keeper.State(s); state != shard.Away {
+		return s, term
+	}
+	h.failedOpen++
+	return loan.Own, 0
+}
+
+// exit counts a pod out that has gone.
+func (h *homes) exit(p *pod) {
+	if pods := &h.of(p.function).pods; pods.Get(p) != nil {
+		if pods.Delete(p); p.loans.shard == loan.Own {
+			h.failedOpen--
+		}
+	}
+}
+
+// countUnsettled counts a pod in or out that keeps its shard from moving.
+func (h *homes) countUnsettled(s, n int) {
+	if h.shards[s].unsettled += n; h.state(s) == shard.Frozen {
+		h.node.Replan()
+	}
+}
+
 func (h *homes) move(step shard.Step) {
 	s := step.Shard
 	switch step.Kind {
@@ -137,7 +164,7 @@ func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Ve
 			h.suspects.Set(p, p)
 		}
 	case verdict.Adopt && state == shard.Open && !h.m.closed:
-		return verdict, h.catalog.pool(record.Environment)
+		return verdict, h.m.anyPool(record.Environment)
 	default:
 		return verdict, nil
 	}
@@ -167,7 +194,7 @@ func (h *homes) listed(l replica.Listing) {
 		if m.leftovers.view.Pod(p.Pod.Name) == nil {
 			m.leftovers.view.SawPod(p.Status)
 		}
-		pool := h.catalog.pool(fn.Environment)
+		pool := h.m.anyPool(fn.Environment)
 		f, reason := m.cache.get(pool, fn.key()), Reason("")
 		if !f.inUse() {
 			f.configure(&fn, false)
@@ -176,7 +203,7 @@ func (h *homes) listed(l replica.Listing) {
 			reason = ReasonLeftover
 		}
 		taken := m.leftovers.adopt(m.leftovers.view.Pod(p.Pod.Name), p.Status, pool, f, m.now+p.Details.BusyFor, reason)
-		taken.loans.listed, taken.loans.holder = true, p.Holder
+		taken.loans.listedUnder(p.Holder)
 		h.shards[p.Shard].taking++
 		pool.share.account.Shed()
 	}

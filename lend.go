@@ -34,6 +34,8 @@ func (c *pendingCall) podDone() {
 	}
 }
 
+func (ln *lending) countRemote(n int) { ln.count += n }
+
 func (ln *lending) event(e loan.Event) {
 	switch e.Kind {
 	case loan.Asked:
@@ -73,9 +75,9 @@ func (ln *lending) admit(borrower string, terms *loan.Function) (*function, erro
 	if err != nil {
 		return nil, err
 	}
-	f, err := ln.m.admitTo(ln.catalog.pool(fn.Environment), &fn)
+	f, err := ln.m.admitTo(ln.m.anyPool(fn.Environment), &fn)
 	if err == nil {
-		f.lastCaller, f.exact = borrower, terms.Exact
+		f.calledBy(borrower, terms.Exact)
 	}
 	return f, err
 }
@@ -91,9 +93,12 @@ func (ln *lending) asked(e *loan.Entry, ask *loan.Message) {
 	}
 	l.waiter.notify = func(p *pod, err error) {
 		switch l.waiter = nil; {
+		case p != nil && ask.Peek:
+			ln.node.Lender.Refuse(e, peeked(p.info.Name))
 		case p != nil:
 			ln.node.Lender.Grant(e, (*loan.Pod)(&p.info), p.function.limits.concurrency == 0)
 			p.loans.add(l)
+			p.function.stand(l, +1)
 		case !errors.Is(err, errMoved): // or else the borrower asks the next holder
 			ln.node.Lender.Refuse(e, failureOf(err))
 		}
@@ -116,10 +121,12 @@ func (ln *lending) held(e *loan.Entry, terms *loan.Function) {
 	}
 	l := &lent{entry: e, function: p.function}
 	if e.Owner = l; terms != nil {
-		l.asked, p.function.lastCaller = limitsOf(terms), cmp.Or(p.function.lastCaller, e.Borrower)
-		p.function.setCalled(true)
+		l.asked = limitsOf(terms)
+		p.function.heldBy(e.Borrower)
 	}
-	p.loans.enter(l)
+	p.loans.add(l)
+	p.function.enterLoan(l)
+	p.task.MarkDirty()
 }
 
 func (ln *lending) changed(l *lent, e loan.Event) {
@@ -189,8 +196,7 @@ func (ln *lending) evict(call loan.Event) {
 	for _, p := range ln.lingering.Get(which.Tenant, which.Name) {
 		if p.loans.shard == request.Shard && which.Covers(p.function.key) {
 			done.pods++
-			p.loans.calls = append(p.loans.calls, done)
-			p.task.MarkDirty()
+			p.loans.await(done)
 		}
 	}
 	done.podDone()

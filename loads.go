@@ -122,9 +122,7 @@ func (ls *loads) loaded(o order, answer loan.Message) {
 	switch l := ls.sent[o]; {
 	case l == nil:
 	case answer.Declined:
-		if f := l.pod.function; f.lastCaller == o.peer {
-			f.lastCaller = ""
-		}
+		l.pod.function.declinedBy(o.peer)
 		ls.abandon(l)
 	default:
 		delete(ls.sent, o)
@@ -159,7 +157,7 @@ func (ls *loads) run(o order, request loan.Message) {
 		m.lock()
 		defer m.unlock()
 		if delete(ls.running, o); request.Kind == loan.Load {
-			c.loadErr = err
+			c.loaded(err)
 		}
 		ls.node.Send(o.link(false), loan.Message{Kind: loan.Loaded, ID: o.id, Text: fmt.Sprintf("%.*s", maxErrorText, text), Failure: failureOf(err), Declined: errors.Is(err, errDeclined)})
 	})

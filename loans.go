@@ -5,7 +5,6 @@ import (
 
 	"github.com/poolmgr/poolmgr/internal/loan"
 	"github.com/poolmgr/poolmgr/internal/podlife"
-	"github.com/poolmgr/poolmgr/internal/shard"
 )
 
 // loans is what a home knows of one function's pod beyond what a lone Manager does. It is nil
@@ -57,18 +56,11 @@ func (r *replicas) enrol(p *pod) *loans {
 	if r == nil || p.function == nil {
 		return nil
 	}
-	l := &loans{r: r, pod: p, shard: shard.For(p.function.key), grace: recalled}
-	r.homes.shards[l.shard].pods.Set(p, p)
-	if state, term := r.node.Keeper.State(l.shard); state != shard.Away {
-		l.term = term
-	} else {
-		l.shard = loan.Own
-		r.homes.failedOpen++
-	}
-	return l
+	s, term := r.homes.enter(p)
+	return &loans{r: r, pod: p, shard: s, term: term, grace: recalled}
 }
 
-// add counts a loan whose lease has just been taken. It needs the function's lock.
+// add counts a loan. The caller has the function count it too.
 func (l *loans) add(e *lent) {
 	if l.all == nil {
 		l.all = map[*lent]struct{}{}
@@ -79,15 +71,16 @@ func (l *loans) add(e *lent) {
 	l.instruct(e)
 }
 
-// count needs the function's lock.
+func (l *loans) remove(e *lent) {
+	l.count(e, -1)
+	delete(l.all, e)
+	e.pod = nil
+}
+
 func (l *loans) count(e *lent, n int) {
-	if e.standing {
-		l.pod.function.serving.Stand(l.pod, n)
-		l.pod.task.MarkDirty()
-	}
 	if e.entry.Borrower != l.r.node.Self() {
 		l.remote += n
-		l.r.lending.count += n
+		l.r.lending.countRemote(n)
 	}
 	l.setHanding(e, n > 0 && !e.entry.Stopped)
 }
@@ -98,30 +91,11 @@ func (l *loans) setHanding(e *lent, handing bool) {
 	}
 }
 
-// enter counts a loan from before.
-func (l *loans) enter(e *lent) {
-	f := l.pod.function
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.serving.Enter(l.pod)
-	l.add(e)
-	l.pod.task.MarkDirty()
-}
-
 // end counts a loan out.
 func (l *loans) end(e *lent, idleFor time.Duration) {
-	p, f, now := l.pod, l.pod.function, l.r.m.now
-	f.mu.Lock()
-	if !e.standing {
-		f.outlook.Released(now, now-e.began)
-	}
-	l.count(e, -1)
-	f.serving.Release(p, now-idleFor)
-	f.lastUsed, p.use.watched = max(f.lastUsed, now-idleFor), false
-	f.mu.Unlock()
-	delete(l.all, e)
-	e.pod = nil
-	f.task.MarkDirty()
+	p := l.pod
+	p.function.endLoan(e, l.r.m.now-idleFor)
+	l.remove(e)
 	if p.task.MarkDirty(); p.Slot().Spent() {
 		l.r.m.fleet.drain(p, ReasonUsed)
 	}
@@ -138,14 +112,7 @@ func (l *loans) reported(e *lent, m *loan.Message) {
 	l.pod.task.MarkDirty()
 }
 
-func (l *loans) used(at, lookedUp instant) {
-	f := l.pod.function
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.serving.Used(l.pod, at, lookedUp)
-	f.lastUsed = max(f.lastUsed, at)
-	l.pod.task.MarkDirty()
-}
+func (l *loans) used(at, lookedUp instant) { l.pod.function.usedElsewhere(l.pod, at, lookedUp) }
 
 // lookedUp notes that the pod may run requests that no lease shows for so much longer.
 func (l *loans) lookedUp(busyFor time.Duration) {
@@ -170,8 +137,7 @@ func (l *loans) uncount() {
 		return
 	}
 	if leases, busyUntil := f.running(p); leases == 0 && now >= busyUntil || f.limits.concurrency != 0 && f.limits.mode != Stateful {
-		p.use.writtenOff = true
-		f.follow(p, podlife.Draining)
+		f.writeOff(p)
 		p.seat.Free()
 		l.r.m.room.outside.Admit(&p.seat, p)
 	}

@@ -184,3 +184,15 @@ func (m *manager) stop() {
 	m.timer.Stop()
 	m.report.flush()
 }
+
+func (m *manager) checkOpen(ctx context.Context) error {
+	if ctx == nil {
+		return errNilContext
+	}
+	m.lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return ErrClosed
+	}
+	return nil
+}

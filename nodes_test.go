@@ -360,7 +360,7 @@ func TestAnAddressThatHasChangedIsNeverHandedOutAgain(t *testing.T) {
 		}
 		l := all[0].acquire(f)
 		pass(time.Second)
-		w.cluster.SetAddress(l.Pod().Name, "240.9.9.9:8888")
+		w.cluster.ChangeAddress(l.Pod().Name, "240.9.9.9:8888")
 		pass(0)
 		wantError(w, l.Err(), poolmgr.ErrPodLost, "address changed")
 		differ(w, "the address", all[len(all)-1].acquire(f).Address(), l.Address())

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/agenda"
 	"github.com/poolmgr/poolmgr/internal/claim"
 	"github.com/poolmgr/poolmgr/internal/health"
@@ -43,18 +44,21 @@ type pool struct {
 	deaths                                      DeathCounts
 }
 
-func newPool(s *shared, r *room) *pool {
-	p := &pool{shared: s, env: &Environment{}, fingerprints: map[string]int{}}
+// newPool returns a pool that counts as removed until it is configured.
+func newPool(s *shared, r *room, name string) *pool {
+	p := &pool{shared: s, env: &Environment{Name: name, MaxPodsPerFunction: defaultMaxPodsPerFunction}, removed: true, fingerprints: map[string]int{}}
 	s.poolAgenda.Enrol(&p.task, p)
 	p.templates, p.share = templates{pool: p, current: &template{}}, newShare(p, r)
+	p.task.MarkDirty()
 	return p
 }
 
 // configure applies an Environment. It returns the generic pods that it has no more use for, and
 // whether anything has changed for the functions.
-func (p *pool) configure(env *Environment, fingerprint string) (dropped []*pod, changed bool) {
+func (p *pool) configure(env *Environment, fingerprint string, capsFunctions bool) (dropped []*pod, changed bool) {
 	old := p.env
-	p.env, p.removed, p.size.Min, p.size.Max = env, false, env.MinWarm, env.MaxWarm
+	changed = env.Concurrency != old.Concurrency || env.MaxPodsPerFunction != old.MaxPodsPerFunction || capsFunctions != p.capsFunctions
+	p.env, p.removed, p.capsFunctions, p.size.Min, p.size.Max = env, false, capsFunctions, env.MinWarm, env.MaxWarm
 	p.active = p.active || env.Eager
 	p.share.cap.SetLimit(cmp.Or(env.MaxPods, quota.NoLimit))
 	if p.task.MarkDirty(); env.Eager || old.Eager {
@@ -66,9 +70,17 @@ func (p *pool) configure(env *Environment, fingerprint string) (dropped []*pod, 
 		}
 	}
 	if fingerprint == p.fingerprint() {
-		return nil, env.Concurrency != old.Concurrency || env.MaxPodsPerFunction != old.MaxPodsPerFunction
+		return nil, changed
 	}
 	return p.templates.change(env.Template, fingerprint), true
+}
+
+// borrowSettings has a pool with no template go by those of a replica that has one.
+func (p *pool) borrowSettings(s settings) {
+	if env := *p.env; s != (settings{env.MaxPods, env.SpecializeTimeout}) {
+		env.MaxPods, env.SpecializeTimeout, p.env = s.maxPods, s.specializeTimeout, &env
+		p.share.cap.SetLimit(cmp.Or(s.maxPods, quota.NoLimit))
+	}
 }
 
 // remove ends the pool, and returns its generic pods, which must drain.
@@ -141,6 +153,8 @@ func (p *pool) moved(moving *pod, from, to podlife.State) {
 		p.size.PutOff(p.now + 100*time.Millisecond) // warm pods may be next
 	}
 }
+
+func (p *pool) died(cause backend.Cause) { p.deaths.add(cause) }
 
 func (p *pool) fingerprint() string { return p.templates.current.fingerprint }
 

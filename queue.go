@@ -2,7 +2,6 @@ package poolmgr
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -19,11 +18,8 @@ type use uint8
 const (
 	leasing use = iota
 	lookingUp
-	peeking // only to hear that there is one, through errReady
+	peeking // only to hear that there is one
 )
-
-// errReady is wrapped by the answer to a call that is peeking. The text of that is the pod's name.
-var errReady = errors.New("it has a pod")
 
 // A waiter is a call in a function's queue.
 type waiter struct {
@@ -79,14 +75,16 @@ func (q *queue) answer(w *waiter, p *pod, err error) {
 	}
 }
 
-// fail answers the waiters that match, or all if matches is nil.
-func (q *queue) fail(err error, matches func(*waiter) bool) {
+// answerAll answers the waiters that match, or all if matches is nil.
+func (q *queue) answerAll(p *pod, err error, matches func(*waiter) bool) {
 	for _, w := range slices.Collect(q.waiters.All()) {
 		if matches == nil || matches(w) {
-			q.answer(w, nil, err)
+			q.answer(w, p, err)
 		}
 	}
 }
+
+func (q *queue) fail(err error, matches func(*waiter) bool) { q.answerAll(nil, err, matches) }
 
 func (f *function) enqueue(w *waiter) error {
 	f.mu.Lock()
@@ -165,7 +163,7 @@ func (f *function) serve(noPod error) (more, roll claim.Demand) {
 		if f.waiters.peeking == 0 {
 			break
 		} else if p.Slot().Ready() && !p.Slot().Spent() {
-			f.waiters.fail(&remoteError{p.info.Name, []error{errReady}}, func(w *waiter) bool { return w.use == peeking })
+			f.waiters.answerAll(p, nil, func(w *waiter) bool { return w.use == peeking })
 		}
 	}
 	for w := f.waiters.first(); w != nil && f.serving.Counts().Open > 0; w = f.waiters.first() {

@@ -24,9 +24,9 @@ func (s *shared) idleTimeout(f *function) time.Duration {
 	return min(cmp.Or(f.limits.idleTimeout, s.cfg.IdleTimeout), format.Longest)
 }
 
-// idle reports whether a serving pod has been unused for too long. It needs its function's lock.
-func idle(p *pod) bool {
-	f, slot, now := p.function, p.Slot(), p.pool.now
+// idle reports whether a serving pod has been unused for too long. It needs the lock.
+func (f *function) idle(p *pod) bool {
+	slot, now := p.Slot(), p.pool.now
 	pods, timeout := f.serving.Counts(), p.pool.idleTimeout(f)
 	planned := f.planned() && pods.Pods == 1 && slot.Ready()
 	until, look := slot.LastUsed()+timeout, instant(0)

@@ -91,6 +91,18 @@ func (m *manager) reconcileFunction(f *function) {
 	m.cache.file(f)
 }
 
+// reconcileTenant asks the host for a tenant's quota, if that is due.
+func (m *manager) reconcileTenant(t *tenant) {
+	if t.due() {
+		m.wg.Go(func() {
+			quota, err := t.ask(m.ctx)
+			m.lock()
+			defer m.unlock()
+			t.answered(quota, err)
+		})
+	}
+}
+
 // reconcilePool hands out a pool's warm pods, gives up those that are not needed, reserves the next,
 // and asks for room for those that are missing. It takes one step at a time, which leaves the pool dirty.
 func (m *manager) reconcilePool(p *pool) {

@@ -67,14 +67,11 @@ func (r *replicas) newOrder(peer string) order {
 func (o order) link(sender bool) replica.Link { return replica.Link{Peer: o.peer, Lending: sender} }
 
 // listen opens the instance's port, whose address its first heartbeat has.
-func (r *replicas) listen() (err error) {
+func (r *replicas) listen() error {
 	if r == nil {
 		return nil
 	}
-	if r.roster.contact, err = r.links.Listen(); err != nil {
-		return fmt.Errorf("Config.Peers: %w", err)
-	}
-	return nil
+	return r.roster.listen()
 }
 
 // join waits until the instance has read the table, and has the pods of any shard that nobody held.
@@ -191,6 +188,13 @@ func (r *replicas) leave() bool {
 		r.left = !r.m.presence.member.Joined() || r.callers.every.Len() == 0 && r.homes.vacated() && !r.node.Borrower.Owes()
 	}
 	return r == nil || r.left
+}
+
+// abort ends the part of an instance that has failed to start.
+func (r *replicas) abort() {
+	if r != nil {
+		r.left = true
+	}
 }
 
 // unclaimed counts the pods that the instance has let go of, and that no peer has taken.

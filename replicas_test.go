@@ -135,7 +135,7 @@ func TestAWarmCallWithNoLimitSendsNoMessage(t *testing.T) {
 		equal(w, "lent", a.Stats().Lent, 1)
 		equal(w, "borrowed", b.Stats().Borrowed, 1)
 		held := b.acquire(f)
-		equal(w, "the borrower's view", b.Stats().Functions, []poolmgr.FunctionStats{{Name: f.Name, Environment: "env", Leases: 1, Borrowed: 1}})
+		equal(w, "the borrower's view", b.Stats().Functions, []poolmgr.FunctionStats{{Name: f.Name, Environment: "env", Leases: 1}})
 		held.Release()
 	})
 }

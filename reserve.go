@@ -6,7 +6,6 @@ import (
 	"math"
 
 	"github.com/poolmgr/poolmgr/backend"
-	"github.com/poolmgr/poolmgr/internal/format"
 	"github.com/poolmgr/poolmgr/internal/podlife"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
@@ -45,18 +44,26 @@ func (t *template) reserved() (n int) {
 	return n
 }
 
+// reserving counts a warm pod that is about to be reserved.
+func (ts *templates) reserving(p *pod) {
+	p.template.reserving++
+	ts.pool.task.MarkDirty()
+}
+
+// reserved puts a pod at the front of its pool.
+func (ts *templates) reserved(p *pod) { p.template.warm.Set(&p.place, math.MinInt64+p.place.Rank()) }
+
 // reserve begins to record a warm pod as reserved.
 func (fl *fleet) reserve(p *pod) {
-	p.template.reserving++
-	p.pool.task.MarkDirty()
+	p.pool.templates.reserving(p)
 	fl.write(p, backend.StateReserved)
 }
 
-// endReserving puts a pod that is now stored as reserved at the front of its pool.
+// endReserving notes that a pod is now stored as reserved.
 func (fl *fleet) endReserving(p *pod) {
 	if p.life.State() == podlife.Warm {
 		p.reserved = true
-		p.template.warm.Set(&p.place, math.MinInt64+p.place.Rank())
+		p.pool.templates.reserved(p)
 	}
 }
 
@@ -78,12 +85,4 @@ func (fl *fleet) unmarked(p *pod) bool {
 // every pod that counts against a limit.
 func (f *function) needsMark() bool {
 	return f.limits.mode == Stateful || f.limits.labels != "" || f.exact
-}
-
-// placeholder returns the function and details of a generic pod's record.
-func placeholder(state backend.State) (function, details string) {
-	if state == backend.StateReserved {
-		return format.ReservedFunction, format.ReservedDetails
-	}
-	return "", ""
 }

@@ -55,6 +55,8 @@ func (ts *templates) moved(p *pod, from, to podlife.State) {
 		p.template.reserving--
 	}
 	switch t := p.template; {
+	case to == podlife.Gone && p.doubtful:
+		t.doubtful--
 	case to == podlife.Starting:
 		t.starting.Append(&p.place)
 	case to == podlife.Blocked:
@@ -73,6 +75,9 @@ func (ts *templates) created(p *pod) {
 	ts.pool.share.created(true)
 	ts.pool.task.MarkDirty()
 }
+
+// mayExist notes a pod whose create has failed, but may have happened.
+func (ts *templates) mayExist(p *pod) { p.template.doubtful++ }
 
 // failed backs off the template of a pod that did not get through a stage.
 func (ts *templates) failed(p *pod, stage health.Stage, err error) {

@@ -3,6 +3,7 @@ package poolmgr
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"log/slog"
 	"time"
 
@@ -34,6 +35,13 @@ func newRoster(r *replicas) *roster {
 		replicas: r, peers: map[string]*peer{}, died: map[string]instant{},
 		maxFunctionTimeout: r.m.cfg.MaxFunctionTimeout, heartbeatTimeout: r.m.cfg.HeartbeatTimeout,
 	}
+}
+
+func (r *roster) listen() (err error) {
+	if r.contact, err = r.links.Listen(); err != nil {
+		return fmt.Errorf("Config.Peers: %w", err)
+	}
+	return nil
 }
 
 // longest is how long a pod may run a borrower's requests once it is recorded as draining, or its owner is dead.

@@ -64,7 +64,7 @@ func TestEvictAndWaitAndListWorkWithAndWithoutPeers(t *testing.T) {
 			held, other := a.acquire(g), b.acquire(f)
 			pass(time.Second)
 			listing := func(f poolmgr.Function, home *instance, l *poolmgr.Lease, state backend.State) poolmgr.Listing {
-				return poolmgr.Listing{Name: f.Name, Environment: "env", Mode: f.Mode, Home: home.id(), Pods: []poolmgr.ListedPod{{Name: l.Pod().Name, Instance: home.id(), Address: l.Address(), State: state}}}
+				return poolmgr.Listing{Name: f.Name, Environment: "env", Mode: f.Mode, Home: home.id(), Pods: []poolmgr.ListedPod{{Name: l.Pod().Name, Instance: home.id(), State: state}}}
 			}
 			must(w, a.EvictAndWait(w.Context(), poolmgr.Selector{Name: g.Name}))
 			want := []poolmgr.Listing{listing(f, b, other, backend.StateServing), listing(g, a, held, backend.StateDraining)}

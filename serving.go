@@ -198,13 +198,6 @@ func (f *function) current() Function {
 	return asFunction(f.key, f.asked, f.spec)
 }
 
-// setCalled says whether the function's Spec can be had, which at a home depends on its sponsors.
-func (f *function) setCalled(called bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.called = called
-}
-
 // review sets the floor, and has the function and its pods looked at again under the present settings.
 func (f *function) review(floor int) {
 	f.mu.Lock()

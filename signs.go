@@ -72,6 +72,8 @@ type timeouts struct{ byPod sync.Map }
 
 func (t *timeouts) reset(pod string) { t.byPod.Delete(pod) }
 
+func (t *timeouts) resetAll() { t.byPod.Clear() }
+
 func (t *timeouts) add(pod string) int {
 	stored, _ := t.byPod.LoadOrStore(pod, new(int))
 	count := stored.(*int)

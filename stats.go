@@ -23,7 +23,7 @@ type Stats struct {
 	SilentNodes []string
 	// Environments are sorted by name.
 	Environments []EnvironmentStats
-	// Functions are those with a pod, a loan, a waiter, a floor or a remembered failure, sorted by tenant,
+	// Functions are those with a pod, a lease, a waiter, a floor or a remembered failure, sorted by tenant,
 	// name, version and environment.
 	Functions []FunctionStats
 	// Tenants are those with a pod or a waiter, sorted by name. With [Config.Peers], a tenant is in its home's.
@@ -117,12 +117,9 @@ type FunctionStats struct {
 	Adopted int
 	// MinPods is its floor.
 	MinPods int
-	// Leases counts the leases held now, and Waiters the callers waiting now.
+	// Leases counts the leases held now, and Waiters the callers waiting now. With [Config.Peers]
+	// they are this instance's own callers', wherever the pods are.
 	Leases, Waiters int
-	// With [Config.Peers], Leases and Waiters are this instance's own callers', wherever the pods
-	// are. Loans counts the loans on this instance's pods, and Borrowed those that this instance
-	// has. Both include the loans that a home makes to itself.
-	Loans, Borrowed int
 	// ColdStarts counts the successful specializations that a caller was waiting for.
 	ColdStarts int64
 	// LastError is why its latest specialization failed, or why its pods keep being lost, or empty.
@@ -206,7 +203,7 @@ func (s *FunctionStats) key() key {
 }
 
 func (s *FunctionStats) notable() bool {
-	return s.Pods != PodCounts{} || s.Waiters+s.MinPods+s.Borrowed > 0 || s.LastError != ""
+	return s.Pods != PodCounts{} || s.Leases+s.Waiters+s.MinPods > 0 || s.LastError != ""
 }
 
 func (r *replicas) addStats(s *Stats) {

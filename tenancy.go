@@ -85,9 +85,8 @@ func (ty *tenancy) limitWaiters() {
 	if most := t.quota.MaxWaiters; most > 0 && f.waiters.len() > max(most-others, 0) {
 		f.trimWaiters(max(most-others, 0), fmt.Errorf("%w: %d of its callers are waiting (Quota.MaxWaiters)", ErrQuota, most))
 	}
-	t.queues += min(f.waiters.len(), 1) - min(ty.waiters, 1)
+	t.countWaiters(ty.waiters, f.waiters.len())
 	ty.waiters = f.waiters.len()
-	t.waiters = others + ty.waiters
 }
 
 // full reports whether so many of the tenant's functions have waiters, for whom its quota may leave no other line.

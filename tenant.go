@@ -68,23 +68,26 @@ func (t *tenant) fresh(f *function) bool {
 	return false
 }
 
-// reconcileTenant asks the host for a quota: for a function that waits, and now and then while there are pods to shed.
-func (m *manager) reconcileTenant(t *tenant) {
-	switch due := t.answeredAt + m.cfg.ReapInterval; {
-	case t.asking, m.cfg.Quota == nil, t.postponed.Len()+t.cap.Used() == 0:
-	case t.postponed.Len() == 0 && t.answeredAt != 0 && m.now < due:
+// due reports whether to ask the host for the quota now: for a function that waits, and now and
+// then while there are pods to shed. If so, answered must follow.
+func (t *tenant) due() bool {
+	switch due := t.answeredAt + t.cfg.ReapInterval; {
+	case t.asking, t.cfg.Quota == nil, t.postponed.Len()+t.cap.Used() == 0:
+	case t.postponed.Len() == 0 && t.answeredAt != 0 && t.now < due:
 		t.task.MarkDirtyAt(due)
 	default:
 		t.asking = true
-		m.wg.Go(func() {
-			ctx, cancel := context.WithTimeoutCause(m.ctx, quotaPatience, fmt.Errorf("it took longer than %v", quotaPatience))
-			defer cancel()
-			q, err := shield(ctx, "Config.Quota", func() (Quota, error) { return m.cfg.Quota(ctx, t.name) })
-			m.lock()
-			defer m.unlock()
-			t.answered(q, cmp.Or(err, notNegative("Quota.MaxPods", q.MaxPods), notNegative("Quota.MaxWaiters", q.MaxWaiters)))
-		})
+		return true
 	}
+	return false
+}
+
+// ask calls the host. It must be called without a lock.
+func (t *tenant) ask(ctx context.Context) (Quota, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, quotaPatience, fmt.Errorf("it took longer than %v", quotaPatience))
+	defer cancel()
+	q, err := shield(ctx, "Config.Quota", func() (Quota, error) { return t.cfg.Quota(ctx, t.name) })
+	return q, cmp.Or(err, notNegative("Quota.MaxPods", q.MaxPods), notNegative("Quota.MaxWaiters", q.MaxWaiters))
 }
 
 // answered takes in the host's answer. After an error, the quota stays as it was.
@@ -104,4 +107,10 @@ func (t *tenant) answered(q Quota, err error) {
 		t.postponed.Delete(f)
 		f.task.MarkDirty()
 	}
+}
+
+// countWaiters takes in a change in the number of one function's waiters.
+func (t *tenant) countWaiters(was, is int) {
+	t.waiters += is - was
+	t.queues += min(is, 1) - min(was, 1)
 }

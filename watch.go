@@ -119,7 +119,7 @@ func (s *presence) sawAll(struct{}) {
 	m.fleet.sawAll(watch)
 	m.replicas.sawAll(watch)
 	m.nodes.detector.Synced(watch)
-	m.timeouts.byPod.Clear() // some of those pods may have gone unseen
+	m.timeouts.resetAll() // some of those pods may have gone unseen
 	for _, p := range m.pools {
 		p.templates.backendRecovered()
 	}

@@ -19,7 +19,7 @@ const maxErrorText = 4096
 
 // sentinels are the errors that keep their identity. A message names each by its text.
 var sentinels = []error{
-	errReady, ErrQuota, ErrClosed, ErrInvalid, ErrUnknownEnvironment, ErrOverloaded, ErrCannotStart, ErrLoadFailed, ErrNoPod, ErrPodElsewhere, ErrPodLost, ErrNodeSilent,
+	errPeeked, ErrQuota, ErrClosed, ErrInvalid, ErrUnknownEnvironment, ErrOverloaded, ErrCannotStart, ErrLoadFailed, ErrNoPod, ErrPodElsewhere, ErrPodLost, ErrNodeSilent,
 	ErrNotStarted, ErrBadPod, backend.ErrNotFound, backend.ErrConflict, backend.ErrRefused, context.Canceled, context.DeadlineExceeded,
 }
 
@@ -31,6 +31,11 @@ type remoteError struct {
 
 func (e *remoteError) Error() string   { return e.text }
 func (e *remoteError) Unwrap() []error { return e.causes }
+
+var errPeeked = errors.New("it has a pod")
+
+// peeked answers an ask that wants no loan, only the name of a pod.
+func peeked(pod string) *loan.Failure { return failureOf(&remoteError{pod, []error{errPeeked}}) }
 
 func failureOf(err error) *loan.Failure {
 	if err == nil {

@@ -34,14 +34,14 @@ func (f *function) tend(p *pod) (reason Reason) {
 	}
 	switch busy := slot.Leases() > 0; {
 	case expired:
-		reason = ReasonExpired
+		reason = ReasonEndOfLife
 	case u.swapping && !busy && now >= p.busyUntil():
 		// The next pod needs a Spec, and has a new idle clock, which must not keep an unused function for ever.
-		if reason = f.whyReplaced(p); f.called && (reason != ReasonExpired || now < f.lastUsed+f.pool.idleTimeout(f)) {
+		if reason = f.whyReplaced(p); f.called && (reason != ReasonEndOfLife || now < f.lastUsed+f.pool.idleTimeout(f)) {
 			f.outlook.Expect(now)
 		}
 		f.pool.templates.current.health.Swapped()
-	case idle(p):
+	case f.idle(p):
 		reason = ReasonIdle
 	case slot.HeldUntil() == 0:
 	case busy && now < slot.HeldUntil():
@@ -79,7 +79,7 @@ func (f *function) age(p *pod) (aging, expired bool) {
 // whyReplaced returns the reason for which a roll takes a pod. It needs the lock.
 func (f *function) whyReplaced(p *pod) Reason {
 	if aging, _ := f.age(p); aging {
-		return ReasonExpired
+		return ReasonEndOfLife
 	}
 	return ReasonOutdated
 }

@@ -52,8 +52,8 @@ func (a *addresses) free(address string) {
 	a.freed = append(a.freed, address)
 }
 
-// SetAddress gives the named pod another host:port under the same name, as when its sandbox is made anew.
-func (b *Backend) SetAddress(name, address string) {
+// ChangeAddress gives the named pod another host:port under the same name, as when its sandbox is made anew.
+func (b *Backend) ChangeAddress(name, address string) {
 	b.alter(name, func(s *backend.Status) { setAddress(&s.Pod, address) })
 }
 

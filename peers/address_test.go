@@ -57,7 +57,7 @@ func TestTheAddressThatIsPublished(t *testing.T) {
 		{own: []candidate{plain("::1"), plain("fe80::1"), plain("127.0.0.1")}, want: "127.0.0.1:7"},
 		{own: []candidate{plain("fe80::1")}, want: "no interface has one"},
 	} {
-		p := must(New(Config{Listen: cmp.Or(c.listen, ":0"), Advertise: c.advertise}))
+		p := must(New(Config{Listen: cmp.Or(c.listen, ":0"), Advertise: c.advertise})).(*channel)
 		bound := netip.MustParseAddrPort(cmp.Or(c.bound, "[::]:7"))
 		e, err := publish(p.listen, p.advertise, bound, func() ([]candidate, error) { return slices.Clone(c.own), nil })
 		got := e.String()

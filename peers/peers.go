@@ -42,9 +42,8 @@ type Config struct {
 	Advertise string
 }
 
-// Peers is one instance's end of the channel. Its Manager calls its methods, which are safe for
-// concurrent use. Make one with [New].
-type Peers struct {
+// A channel is one instance's end of its connections to the others.
+type channel struct {
 	listen, advertise endpoint
 	patience          time.Duration // how long a caller has to open its stream
 
@@ -56,11 +55,9 @@ type Peers struct {
 	certificate *tls.Certificate // set by Listen
 }
 
-var _ backend.Peers = (*Peers)(nil)
-
 // New checks the configuration. It binds and starts nothing, so an unused value needs no Close.
-func New(c Config) (*Peers, error) {
-	p := &Peers{patience: 10 * time.Second}
+func New(c Config) (backend.Peers, error) {
+	p := &channel{patience: 10 * time.Second}
 	var err error
 	if p.listen, err = parseListen(c.Listen); err != nil {
 		return nil, fmt.Errorf(`peers: Config.Listen is %q: %w; want a host:port such as ":8082"`, c.Listen, err)
@@ -74,7 +71,7 @@ func New(c Config) (*Peers, error) {
 
 // Listen implements [backend.Peers]. The contact's key is the SHA-256 hash of the Ed25519 public
 // key, in hexadecimal. Known is asked about a key before the caller has proved that it holds it.
-func (p *Peers) Listen(known func(key string) bool, serve func(key string, stream io.ReadWriteCloser)) (backend.Contact, error) {
+func (p *channel) Listen(known func(key string) bool, serve func(key string, stream io.ReadWriteCloser)) (backend.Contact, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -104,7 +101,7 @@ func (p *Peers) Listen(known func(key string) bool, serve func(key string, strea
 
 // Dial implements [backend.Peers]. A stream's Write returns once it has flushed the bytes, so it
 // blocks when the other end is a few megabytes behind. Its Close never waits for the other end.
-func (p *Peers) Dial(ctx context.Context, to backend.Contact) (io.ReadWriteCloser, error) {
+func (p *channel) Dial(ctx context.Context, to backend.Contact) (io.ReadWriteCloser, error) {
 	certificate, err := p.beginDial()
 	if err != nil {
 		return nil, fmt.Errorf("peers: dial %s: %w", to.Address, err)
@@ -130,7 +127,7 @@ func (p *Peers) Dial(ctx context.Context, to backend.Contact) (io.ReadWriteClose
 }
 
 // beginDial counts a dial as running, unless it returns an error.
-func (p *Peers) beginDial() (*tls.Certificate, error) {
+func (p *channel) beginDial() (*tls.Certificate, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -144,7 +141,7 @@ func (p *Peers) beginDial() (*tls.Certificate, error) {
 }
 
 // Close implements [backend.Peers]. It may be repeated.
-func (p *Peers) Close() {
+func (p *channel) Close() {
 	p.mu.Lock()
 	p.cancel()
 	p.mu.Unlock()

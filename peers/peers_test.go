@@ -17,13 +17,13 @@ import (
 
 const loopback = "127.0.0.1:0"
 
-func newPeers(t testing.TB, listen string) *Peers {
+func newPeers(t testing.TB, listen string) *channel {
 	t.Helper()
 	p, err := New(Config{Listen: listen})
 	if err != nil {
 		t.Fatal(err)
 	}
-	return p
+	return p.(*channel)
 }
 
 // goroutines returns the stacks of those that belong to this package, its tests' helpers, or net/http.

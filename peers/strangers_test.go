@@ -44,7 +44,7 @@ func expectNothing(t *testing.T, c net.Conn) {
 // A port is an instance that knows one friend.
 type port struct {
 	backend.Contact
-	host, friend *Peers
+	host, friend *channel
 }
 
 // newPort fails the test if a stranger is served, or anything is logged.

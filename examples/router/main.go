@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/loader"
 	"github.com/poolmgr/poolmgr/metrics"
 	"github.com/poolmgr/poolmgr/peers"
@@ -65,7 +66,7 @@ func run(ctx context.Context, opts options, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	var replicas *peers.Peers
+	var replicas backend.Peers
 	if opts.peersAddr != "" {
 		if replicas, err = peers.New(peers.Config{Listen: opts.peersAddr}); err != nil {
 			return fmt.Errorf("-peers-addr: %w", err)

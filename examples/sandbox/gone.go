@@ -31,7 +31,7 @@ func explain(end *poolmgr.EndError) (word, sentence string) {
 	case cause.Kind == backend.Exited:
 		return "exited", fmt.Sprint("it exited with code ", cause.ExitCode)
 	case cause.Kind == backend.EndOfLife:
-		return "expired", "it reached the longest life of a session"
+		return "end-of-life", "it reached the longest life of a session"
 	case end.Reason == poolmgr.ReasonIdle:
 		return "idle", "it was unused for too long"
 	case end.Reason == poolmgr.ReasonEvicted:

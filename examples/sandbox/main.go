@@ -6,7 +6,7 @@
 //	GET    /sessions/ID/output   reads all that it has printed; takes ?lines=N and ?follow=true
 //	DELETE /sessions/ID          ends it
 //
-// With -keys, each request belongs to the tenant of its API key. docs/sandbox.md has the rest.
+// With -keys, each request belongs to the tenant of its API key. docs/guides/sandbox.md shows it.
 //
 // Sessions outlive the service: the next run with the same -dir adopts their pods. So the pods
 // go on running after Ctrl-C; docs/local.md says how to remove them.

@@ -34,7 +34,7 @@ func TestASessionKeepsItsStateAcrossARestartUntilItIsEndedOrLost(t *testing.T) {
 }
 
 func TestASessionThatExpiredSaysWhy(t *testing.T) {
-	for word, flag := range map[string]string{"idle": "-idle-timeout=1s", "expired": "-max-life=1s"} {
+	for word, flag := range map[string]string{"idle": "-idle-timeout=1s", "end-of-life": "-max-life=1s"} {
 		t.Run(word, func(t *testing.T) {
 			c := client{rig: newRig(t, flag)}
 			session := c.open()

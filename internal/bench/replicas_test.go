@@ -15,7 +15,7 @@ import (
 	"github.com/poolmgr/poolmgr/peers"
 )
 
-func onLoopback(b *testing.B) *peers.Peers {
+func onLoopback(b *testing.B) backend.Peers {
 	p, err := peers.New(peers.Config{Listen: "127.0.0.1:0"})
 	check(b, err)
 	return p

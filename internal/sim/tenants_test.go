@@ -119,7 +119,7 @@ func (in *instance) checkRemoval(e poolmgr.PodRemoved) {
 	case e.Function == "" || !p.firstUse.happened():
 	case e.Tenant != p.function.Tenant:
 		in.violate(1, "%v reports %v of %v as tenant %q's", in, p, p.function, e.Tenant)
-	case e.Reason == poolmgr.ReasonExpired:
+	case e.Reason == poolmgr.ReasonEndOfLife:
 		in.reached[lifeEnded]++
 	case e.Reason != poolmgr.ReasonCap:
 	case p.function.Mode == poolmgr.Stateful:
