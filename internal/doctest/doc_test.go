@@ -60,6 +60,9 @@ func TestEveryCodeBlockIsCompiledOrRun(t *testing.T) {
 			case "text", "mermaid":
 				continue
 			case "sh":
+				if strings.Contains(sources["sh"], "follow "+name) { // hack/check-guides runs the whole page
+					continue
+				}
 				pieces = strings.Split(code, "\n")
 			}
 			for _, piece := range pieces {
@@ -90,7 +93,7 @@ func TestEveryLinkLeadsSomewhere(t *testing.T) {
 				t.Errorf("%s: %s has no heading %s", name, target, match[2])
 			}
 		}
-		if path.Dir(name) == "docs" && !strings.Contains(pages["README.md"], "("+name+")") {
+		if strings.HasPrefix(name, "docs/") && !strings.Contains(pages["README.md"], "("+name+")") {
 			t.Errorf("the README does not list %s", name)
 		}
 	}

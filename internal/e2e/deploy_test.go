@@ -26,7 +26,7 @@ import (
 	"github.com/poolmgr/poolmgr/internal/e2e"
 )
 
-// An installation is deploy/, applied as it is. Its commands are those of docs/kubernetes.md.
+// An installation is deploy/, applied as it is. Its commands are those of the guide and of the page for operators.
 type installation struct {
 	*testing.T
 	kubeconfig string
@@ -42,6 +42,9 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	in.install()
 	in.checkFunctions()
 
+	if got := in.sh("kubectl -n poolmgr-router exec deployment/router -- wget -qO- http://router/greet"); got != "Hello, world!\n" {
+		t.Errorf("from inside the cluster, the answer is %q", got)
+	}
 	if table := in.sh("kubectl -n poolmgr-functions get pods -L poolmgr.dev/state,poolmgr.dev/function,poolmgr.dev/version"); !strings.Contains(table, " greet ") {
 		t.Errorf("kubectl does not show the function:\n%s", table)
 	}
@@ -189,8 +192,7 @@ func (in installation) checkHandover(names []string) {
 
 // stats returns one replica's.
 func (in installation) stats() (stats poolmgr.Stats) {
-	text, err := e2e.Get(in.sh("kubectl -n poolmgr-router get pods -o jsonpath={.items[0].status.podIP}")+":9090", "/stats")
-	must(in, err)
+	text := in.sh("kubectl -n poolmgr-router exec deployment/router -- wget -qO- http://127.0.0.1:9090/stats")
 	must(in, json.Unmarshal([]byte(text), &stats))
 	return stats
 }
