@@ -83,6 +83,7 @@ func (x *exchange) start(out *http.Request) (*http.Response, error) {
 		x.end(cmp.Or(x.lease.Err(), fmt.Errorf("reading the response: %w", err)))
 	}
 	if err = x.result(); unsent && x.call.ctx.Err() == nil && !errors.Is(err, errHost) {
+		x.call.setIdle(nil) // the wait for another pod is no silence
 		return nil, fmt.Errorf("%w: %w", errNotSent, err)
 	}
 	return nil, err

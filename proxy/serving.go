@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 )
 
 // serving is one request to a Handler. It does not use httputil.ReverseProxy, which holds back a
@@ -113,6 +114,9 @@ func (s *serving) writeHead(res *http.Response) {
 func (s *serving) copyBody(x *exchange, flush bool) {
 	buf := copyBuffers.Get().(*[copyBufferSize]byte)
 	defer copyBuffers.Put(buf)
+	if s.call.target.StreamIdleTimeout > 0 {
+		defer s.abandonWhenIdle()()
+	}
 	for ; x.result() == nil; flush = true {
 		if flush {
 			_ = http.NewResponseController(s.w).Flush() // if w cannot, the body still arrives
@@ -121,6 +125,23 @@ func (s *serving) copyBody(x *exchange, flush bool) {
 			if _, err := s.w.Write(buf[:n]); err != nil {
 				x.end(clientLeft(err))
 			}
+		}
+	}
+}
+
+// abandonWhenIdle ends a write to a client that has stopped reading, once the stream has been found
+// idle. It leaves a moment for gRPC's last words. Call stop before the handler returns.
+func (s *serving) abandonWhenIdle() (stop func()) {
+	done := make(chan struct{})
+	cancel := context.AfterFunc(s.call.ctx, func() {
+		defer close(done)
+		if errors.Is(context.Cause(s.call.ctx), errIdle) {
+			_ = http.NewResponseController(s.w).SetWriteDeadline(time.Now().Add(time.Second)) // if w cannot, nothing else can
+		}
+	})
+	return func() {
+		if !cancel() {
+			<-done
 		}
 	}
 }
