@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"math"
 	"os"
 	"path"
 	"slices"
@@ -19,8 +20,9 @@ const (
 	unknownMode = 0o666 // What Windows says of every file, since it has no executable bit.
 
 	maxPathBytes = 1024
-	// maxLinkBytes bounds the names and targets of all symbolic links, which wait in memory.
-	maxLinkBytes = 1 << 20
+	// The names and targets of all symbolic links wait in memory. They may take linkPerFile for each
+	// file that Options allow, and linkSlack more. One of pnpm's takes about 120 bytes.
+	linkPerFile, linkSlack = 128, 1 << 20
 )
 
 var errLeaves = errors.New("it leaves the folder")
@@ -35,7 +37,7 @@ type tree struct {
 
 	tally     tally
 	links     map[string]string // The symbolic ones, from name to target.
-	linkBytes int
+	linkBytes int64
 
 	top     string // The first element of the first path.
 	wrapped bool   // Whether top is a folder that holds everything so far.
@@ -69,6 +71,7 @@ func (t *tree) add(e entry) error {
 	}
 	switch {
 	case isDir:
+		delete(t.links, name)
 		return t.mkdir(name, false)
 	case e.mode.Type() == fs.ModeSymlink:
 		return t.addSymlink(name, e.target)
@@ -82,8 +85,9 @@ func (t *tree) add(e entry) error {
 }
 
 func (t *tree) addSymlink(name, target string) error {
-	if t.linkBytes += len(name) + len(target); t.linkBytes > maxLinkBytes {
-		return fmt.Errorf("the archive's symbolic links take more than the limit of %d bytes", maxLinkBytes)
+	most := linkSlack + linkPerFile*min(int64(t.opts.MaxFiles), math.MaxInt32)
+	if t.linkBytes += int64(len(name) + len(target)); t.linkBytes > most {
+		return fmt.Errorf("the archive's symbolic links take more than the limit of %d bytes, which grows with that on files", most)
 	}
 	t.links[strings.Clone(name)] = strings.Clone(target)
 	return nil
@@ -151,10 +155,27 @@ func (t *tree) finish() (top string, err error) {
 // folder. Once its target is cleaned, ".." comes only at the start, where it climbs real folders.
 // So reading the text is enough, whatever other links the rest of the target passes through.
 func (t *tree) symlink(name, target, top string) error {
-	target = path.Clean(strings.ReplaceAll(target, `\`, "/"))
+	if target = strings.ReplaceAll(target, `\`, "/"); !isAbs(target) && t.climbsFromLink(name, target) {
+		return errors.New(`it has ".." after another link`)
+	}
+	target = path.Clean(target)
 	from := path.Dir(strings.TrimPrefix(name, top+"/"))
 	if !isAbs(target) && climbs(path.Join(from, target)) {
 		return errLeaves
 	}
 	return replace(t.root, name, func() error { return t.root.Symlink(target, name) })
+}
+
+// climbsFromLink reports whether cleaning a link's target could change where it leads.
+func (t *tree) climbsFromLink(name, target string) bool {
+	at, passed := path.Dir(name), false
+	for element := range strings.SplitSeq(target, "/") {
+		if passed && element == ".." {
+			return true
+		}
+		at = path.Join(at, element)
+		_, link := t.links[at]
+		passed = passed || link
+	}
+	return false
 }

@@ -25,24 +25,25 @@ func TestArchivesUnpackAsTheirMakersMeant(t *testing.T) {
 		members, want string
 		strip         bool
 	}{
-		"plain":           {members: "a=1 d/ d/b*=2 empty/ x/y/z= c=3", want: "a=1 c=3 d/b*=2 empty/ x/y/z="},
-		"dot prefixes":    {members: "./ ./a=1 ./d//b=2 d/../c=3", want: "a=1 c=3 d/b=2"},
-		"backslashes":     {members: `d\ d\e\a=1 .\b=2`, want: "b=2 d/e/a=1"},
-		"long and Greek":  {members: long + "/λ=1", want: long + "/λ=1"},
-		"folder last":     {members: "d/a=1 d/", want: "d/a=1"},
-		"later wins":      {members: "a*=1 b=2 a=3", want: "a=3 b=2"},
-		"links":           {members: "bin/x->../lib/./x lib/x=1 here->. lost->nowhere", want: "bin/x->../lib/x here->. lib/x=1 lost->nowhere"},
-		"absolute link":   {members: "bin/python3->/usr/bin/python3 bin/python->python3 root->/", want: "bin/python->python3 bin/python3->/usr/bin/python3 root->/"},
-		"link twice":      {members: "l->a l->b", want: "l->b"},
-		"link, then file": {members: "a=1 l->a l=2", want: "a=1 l=2"},
-		"file, then link": {members: "a=1 l=2 l->a", want: "a=1 l->a"},
-		"link via link":   {members: "here->. l->here/../x", want: "here->. l->x"},
-		"macOS":           {members: "._top=m top/a=1 top/._a=m top/.DS_Store=m __MACOSX/ __MACOSX/top/._a=m", want: "a=1", strip: true},
-		"top kept":        {members: "top/a=1", want: "top/a=1"},
-		"top stripped":    {members: "./ ./top/ ./top/top/a=1 ./top/l->top/a", want: "l->top/a top/a=1", strip: true},
-		"two tops":        {members: "one/a=1 two/b=2", want: "one/a=1 two/b=2", strip: true},
-		"top is a file":   {members: "a=1", want: "a=1", strip: true},
-		"top is one link": {members: "a->.", want: "a->.", strip: true},
+		"plain":             {members: "a=1 d/ d/b*=2 empty/ x/y/z= c=3", want: "a=1 c=3 d/b*=2 empty/ x/y/z="},
+		"dot prefixes":      {members: "./ ./a=1 ./d//b=2 d/../c=3", want: "a=1 c=3 d/b=2"},
+		"backslashes":       {members: `d\ d\e\a=1 .\b=2`, want: "b=2 d/e/a=1"},
+		"long and Greek":    {members: long + "/λ=1", want: long + "/λ=1"},
+		"folder last":       {members: "d/a=1 d/", want: "d/a=1"},
+		"later wins":        {members: "a*=1 b=2 a=3", want: "a=3 b=2"},
+		"links":             {members: "bin/x->../lib/./x lib/x=1 here->. lost->nowhere", want: "bin/x->../lib/x here->. lib/x=1 lost->nowhere"},
+		"absolute link":     {members: "bin/python3->/usr/bin/python3 bin/python->python3 root->/", want: "bin/python->python3 bin/python3->/usr/bin/python3 root->/"},
+		"link twice":        {members: "l->a l->b", want: "l->b"},
+		"link, then file":   {members: "a=1 l->a l=2", want: "a=1 l=2"},
+		"file, then link":   {members: "a=1 l=2 l->a", want: "a=1 l->a"},
+		"link via link":     {members: "here->. l->d/../here/x", want: "here->. l->here/x"},
+		"link, then folder": {members: "l->a l/ l/b=1", want: "l/b=1"},
+		"macOS":             {members: "._top=m top/a=1 top/._a=m top/.DS_Store=m __MACOSX/ __MACOSX/top/._a=m", want: "a=1", strip: true},
+		"top kept":          {members: "top/a=1", want: "top/a=1"},
+		"top stripped":      {members: "./ ./top/ ./top/top/a=1 ./top/l->top/a", want: "l->top/a top/a=1", strip: true},
+		"two tops":          {members: "one/a=1 two/b=2", want: "one/a=1 two/b=2", strip: true},
+		"top is a file":     {members: "a=1", want: "a=1", strip: true},
+		"top is one link":   {members: "a->.", want: "a->.", strip: true},
 	} {
 		for format, pack := range formats {
 			t.Run(name+" "+format, func(t *testing.T) {
@@ -68,6 +69,7 @@ func TestBadEntriesAreRefused(t *testing.T) {
 		"top/l->../top/a top/a=1":        leaves, // Once top is stripped.
 		"d/up->.. d/up/l->../a x=1":      "both a file and a folder",
 		"l->d l/a=1 d/":                  "both a file and a folder",
+		"a->d/e b->a/../f":               "after another link",
 		"a=1 a/b=2":                      "not a directory",
 		"a/b=2 a=1":                      "both a file and a folder",
 		".=1":                            "both a file and a folder",
@@ -160,6 +162,13 @@ func TestAZipsIndexHasALimitThatGrowsWithTheLimitOnFiles(t *testing.T) {
 	}
 }
 
+func TestSymbolicLinksHaveALimitThatGrowsWithTheLimitOnFiles(t *testing.T) {
+	link := "l->" + strings.Repeat("x", 200)
+	archive := tarOf(slices.Repeat([]string{link}, 15_000)...)
+	wantRefusal(t, archive, Options{MaxBytes: 1 << 30, MaxFiles: 15_000}, "symbolic links take more than the limit")
+	wantMembers(t, archive, Options{MaxBytes: 1 << 30, MaxFiles: 20_000}, link)
+}
+
 type countingReader struct {
 	*bytes.Reader
 	read int
@@ -249,10 +258,6 @@ func TestBrokenArchivesAreRefusedWithTheCause(t *testing.T) {
 	wrongSum[len(wrongSum)-5]++
 	undercounted := zipOf("a=1", "b=2")
 	undercounted[len(undercounted)-12]--
-	var links []string
-	for i := range 1100 {
-		links = append(links, string(rune('一'+i))+"->"+strings.Repeat("x", 1000))
-	}
 	for name, c := range map[string]struct {
 		archive []byte
 		text    string
@@ -264,7 +269,6 @@ func TestBrokenArchivesAreRefusedWithTheCause(t *testing.T) {
 		"endless padding":  {gzipOf(append(tarOf("a=1"), make([]byte, 8<<20)...)), "limit of"},
 		"huge tar entry":   {header(&tar.Header{Name: "a", Size: 1 << 50}), "limit of"},
 		"device":           {header(&tar.Header{Name: "a", Typeflag: tar.TypeChar}), "not a file"},
-		"too many links":   {tarOf(links...), "symbolic links"},
 		"zip cut short":    {zipOf("a=1")[:60], "damaged"},
 		"zip's checksum":   {bytes.Replace(zipOf("a=first"), []byte("first"), []byte("frost"), 1), "damaged"},
 		"zip undercounted": {undercounted, "damaged"},
