@@ -100,11 +100,13 @@ func (fl *fleet) beginAutopsy(p *pod) bool {
 }
 
 func (fl *fleet) endAutopsy(p *pod, lines string) {
-	death := *p.death
-	death.Output, p.death, p.autopsy = lines, &death, autopsyOver
-	if p.life.State() == podlife.Draining {
-		fl.ends.note(p)
-		p.function.retell(p)
-		p.task.MarkDirty()
+	if p.autopsy = autopsyOver; lines != "" {
+		death := *p.death
+		death.Output, p.death = lines, &death
+		if p.life.State() == podlife.Draining {
+			fl.ends.note(p)
+			p.function.retell(p)
+		}
 	}
+	p.task.MarkDirty()
 }

@@ -329,6 +329,19 @@ func TestAFeatureThatTheBackendLacksSaysSo(t *testing.T) {
 	})
 }
 
+func TestStatsSayWhatAFunctionsPodsKeepDyingOf(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m, cause := w.start(poolmgr.Config{}), backend.Cause{Kind: backend.Exited, ExitCode: 3}
+		for range 4 {
+			l := m.acquire(fn("f"))
+			w.cluster.Kill(l.Pod().Name, cause)
+			<-l.Done()
+			l.Release()
+		}
+		equal(w, "the cause", m.Stats().Functions[0].LastCause, cause)
+	})
+}
+
 func FuzzALabelStaysOneLabel(f *testing.F) {
 	f.Add("example.com/plan", "free")
 	f.Add("a", "b,poolmgr.dev/scope=c")

@@ -31,9 +31,9 @@ func (m *manager) Evict(name string, versions ...string) {
 }
 
 func (m *manager) EvictAndWait(ctx context.Context, s Selector) error {
-	err := cmp.Or(m.checkOpen(ctx), checkText("Selector.Tenant", s.Tenant), checkText("Selector.Name", s.Name))
-	if err == nil && (s.AnyTenant || s.Tenant+s.Name == "") {
-		err = invalid("the Selector", "must have a Tenant or a Name, and not AnyTenant")
+	err := cmp.Or(m.checkOpen(ctx), s.validate())
+	if err == nil && (s.AnyTenant || s.Name == "" && (s.Tenant == "" || !s.AnyName)) {
+		err = invalid("the Selector", "must have a Name, or a Tenant and AnyName, and not AnyTenant")
 	}
 	if err == nil {
 		call := m.evict(s.selection(), loan.Evict, loan.Await)

@@ -242,7 +242,7 @@ func (m *instance) crash() {
 	synctest.Wait()
 	m.crashed = true
 	if m.conn.SetOutage(true); m.peers != nil {
-		m.peers.Crash()
+		m.peers.Refuse()
 	}
 }
 

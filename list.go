@@ -18,12 +18,22 @@ import (
 type Selector struct {
 	// Tenant is theirs. Empty means that they have none.
 	Tenant string
-	// Name is theirs. Empty means any.
+	// Name is theirs. To List, empty means any.
 	Name string
 	// Versions are theirs. None means any.
 	Versions []string
-	// AnyTenant, which only List accepts, takes the place of Tenant.
+	// AnyTenant takes the place of Tenant. Only List accepts it.
 	AnyTenant bool
+	// AnyName takes the place of Name. EvictAndWait needs it to evict all that a tenant has, so
+	// that a name which is empty by mistake evicts nothing.
+	AnyName bool
+}
+
+func (s *Selector) validate() error {
+	if s.AnyTenant && s.Tenant != "" || s.AnyName && s.Name != "" {
+		return invalid("the Selector", "may have Tenant or AnyTenant, and Name or AnyName, but not both of a pair")
+	}
+	return cmp.Or(checkText("Selector.Tenant", s.Tenant), checkText("Selector.Name", s.Name))
 }
 
 func (s *Selector) selection() identity.Selection {
@@ -51,7 +61,7 @@ type ListedPod struct {
 }
 
 func (m *manager) List(ctx context.Context, s Selector) ([]Listing, error) {
-	pods, home, err := m.listPods(ctx)
+	pods, home, err := m.listPods(ctx, &s)
 	if err != nil {
 		return nil, fmt.Errorf("poolmgr: listing scope %q: %w", m.cfg.Scope, err)
 	}
@@ -85,8 +95,8 @@ func (m *manager) List(ctx context.Context, s Selector) ([]Listing, error) {
 }
 
 // listPods returns the scope's pods from the store, or without Peers the instance's own, and each function's home.
-func (m *manager) listPods(ctx context.Context) (pods []backend.Status, home func(key) string, err error) {
-	if err := m.checkOpen(ctx); err != nil || ctx.Err() != nil {
+func (m *manager) listPods(ctx context.Context, s *Selector) (pods []backend.Status, home func(key) string, err error) {
+	if err := cmp.Or(m.checkOpen(ctx), s.validate()); err != nil || ctx.Err() != nil {
 		return nil, nil, cmp.Or(err, ctx.Err())
 	}
 	if r := m.replicas; r != nil {

@@ -67,8 +67,7 @@ type Manager interface {
 
 	// EvictAndWait is Evict for the selected functions, and returns nil once no instance will hand
 	// out their pods again. Held leases may still be running. If the context ends first, or has
-	// ended already, the eviction goes on.
-	// The Selector must have a Tenant or a Name.
+	// ended already, the eviction goes on. The Selector must have a Name, or a Tenant and AnyName.
 	EvictAndWait(context.Context, Selector) error
 
 	// List returns the selected functions that have pods, sorted by tenant, name, version and
@@ -130,7 +129,8 @@ type Config struct {
 	// Quota returns a tenant's limits. It is called from many goroutines, never under a lock or for
 	// a warm request: when the tenant needs a pod or has a caller waiting, unless it answered in the
 	// last second, and every ReapInterval while the tenant has pods. If it fails or takes 5 seconds,
-	// its last answer holds, and with none callers get ErrCannotStart. The default is no limits.
+	// its last answer holds, and with none callers get ErrCannotStart. The zero Quota limits nothing, so
+	// return an error for a tenant that you do not know. The default is no limits.
 	Quota func(ctx context.Context, tenant string) (Quota, error)
 
 	// Handover makes Close leave sound pods for a successor, and makes this instance adopt the

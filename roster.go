@@ -147,7 +147,7 @@ func (r *roster) stats() (stats []PeerStats) {
 	table := r.node.Keeper.Table()
 	for _, member := range r.node.Members() {
 		p := r.peers[member.ID]
-		s := PeerStats{Instance: member.ID, Address: p.contact.Address, Shards: table.Held(member.ID), Closing: member.Closing}
+		s := PeerStats{Instance: member.ID, Address: p.contact.Address, Shards: table.Held(member.ID)}
 		if r.node.Borrower.Unreachable(member.ID) {
 			s.Unreachable = cmp.Or(p.trouble, errNoAnswer).Error()
 		}

@@ -76,8 +76,6 @@ type PeerStats struct {
 	Instance, Address string
 	// Shards is how many it is home to.
 	Shards int
-	// Closing says that it is giving its shards away.
-	Closing bool
 	// Unreachable is why it has not answered for a few seconds, or empty.
 	Unreachable string
 }

@@ -106,7 +106,10 @@ func TestNoTwoIdentitiesShareAPodHoweverAlikeTheyLook(t *testing.T) {
 		b.Evict("")
 		equal(w, "those with no tenant", list(poolmgr.Selector{}), []string{":a", ":a/f"})
 		must(w, b.EvictAndWait(w.Context(), poolmgr.Selector{Tenant: "A", Name: "f"}))
-		must(w, b.EvictAndWait(w.Context(), poolmgr.Selector{Tenant: "a"}))
+		wantError(w, b.EvictAndWait(w.Context(), poolmgr.Selector{Tenant: "f"}), poolmgr.ErrInvalid)
+		_, err := b.List(w.Context(), poolmgr.Selector{Tenant: "a", AnyTenant: true})
+		wantError(w, err, poolmgr.ErrInvalid)
+		must(w, b.EvictAndWait(w.Context(), poolmgr.Selector{Tenant: "a", AnyName: true}))
 		wantError(w, b.EvictAndWait(w.Context(), poolmgr.Selector{AnyTenant: true, Name: "f"}), poolmgr.ErrInvalid)
 		equal(w, "what is left", list(poolmgr.Selector{AnyTenant: true}), []string{":a", ":a/f", `"<":f`, `"<":f`, "a/f:f", "f:a"})
 	})
@@ -434,7 +437,7 @@ func TestAnEvictionGoesOnThoughItsCallerHadLeftAlready(t *testing.T) {
 		pod := a.call(of("t", session("s")))
 		ctx, cancel := context.WithCancel(w.Context())
 		cancel()
-		if err := b.EvictAndWait(ctx, poolmgr.Selector{Tenant: "t"}); err != nil {
+		if err := b.EvictAndWait(ctx, poolmgr.Selector{Tenant: "t", AnyName: true}); err != nil {
 			wantError(w, err, context.Canceled)
 		}
 		w.wantExists(pod, false)

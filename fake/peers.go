@@ -34,7 +34,7 @@ type network struct {
 // safe for concurrent use. Make one with [Backend.Peers].
 //
 // To make things go wrong, use [Peers.SetDelay], [Peers.SetCut], [Peers.SetCutFrom],
-// [Peers.BreakStreams] and [Peers.Crash]. The faults of the Backend do not affect it.
+// [Peers.BreakStreams] and [Peers.Refuse]. The faults of the Backend do not affect it.
 type Peers struct {
 	net *network
 
@@ -159,7 +159,7 @@ func (p *Peers) isCutFrom(q *Peers) bool { return p.cut || q.cut || p.cutFrom.Ge
 
 func (p *Peers) delayTo(q *Peers) time.Duration { return p.delay + q.delay }
 
-// Close implements [backend.Peers]. It is needed after [Peers.Crash] too, and may be repeated.
+// Close implements [backend.Peers]. It is needed after [Peers.Refuse] too, and may be repeated.
 func (p *Peers) Close() {
 	p.net.mu.Lock()
 	defer p.net.mu.Unlock()
@@ -231,9 +231,9 @@ func (p *Peers) BreakStreams() {
 	p.breakStreams()
 }
 
-// Crash is [Peers.BreakStreams] for good: dials to this instance are refused at once, and its own
+// Refuse is [Peers.BreakStreams] for good: dials to this instance are refused at once, and its own
 // fail. That is how a killed process looks. For a machine that falls silent, use [Peers.SetCut].
-func (p *Peers) Crash() {
+func (p *Peers) Refuse() {
 	p.net.mu.Lock()
 	defer p.net.mu.Unlock()
 	p.stop(errCrashed)

@@ -156,7 +156,7 @@ func TestPeersCrashForGood(t *testing.T) {
 		l.b.SetDelay(time.Second)
 		peerstest.Send(t, l.far, "lost")
 		l.far.Close()
-		l.b.Crash()
+		l.b.Refuse()
 		peerstest.ExpectEnd(t, l.near)
 		dialFails(t, l.a, l.to, 0)
 		dialFails(t, l.b, third, 0)

@@ -70,7 +70,7 @@ var kinds = []kind{
 	{poolmgr.ErrNoPod, http.StatusNotFound, OutcomeNotFound},
 	{poolmgr.ErrInvalid, http.StatusNotFound, OutcomeNotFound}, // names often come straight from the path
 	{errRequestBody, http.StatusBadRequest, OutcomeBadRequest},
-	{errIdle, http.StatusGatewayTimeout, OutcomeIdle},
+	{errIdle, http.StatusGatewayTimeout, OutcomeStreamIdle},
 	{context.DeadlineExceeded, http.StatusGatewayTimeout, OutcomeTimeout},
 	{errHost, http.StatusInternalServerError, OutcomeHostError},
 	{errBadPod, http.StatusBadGateway, OutcomeBroken},

@@ -33,7 +33,7 @@ const (
 	OutcomeOK            Outcome = "ok"             // the function answered with a status below 500
 	OutcomeFunctionError Outcome = "function-error" // it answered with 500 or more
 	OutcomeCanceled      Outcome = "canceled"       // the client left
-	OutcomeIdle          Outcome = "idle"           // Target.StreamIdleTimeout passed
+	OutcomeStreamIdle    Outcome = "stream-idle"    // Target.StreamIdleTimeout passed
 	OutcomeBadRequest    Outcome = "bad-request"    // the request's body was broken or too large
 	OutcomeNotFound      Outcome = "not-found"      // there is no such function, environment or session
 	OutcomeQuota         Outcome = "quota"          // the tenant is at its quota

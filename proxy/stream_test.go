@@ -227,10 +227,27 @@ func TestASilentStreamEndsAtItsIdleTimeout(t *testing.T) {
 		r := newRig(t, Target{StreamIdleTimeout: 20 * time.Millisecond}, function)
 		results := r.results()
 		r.send(request)
-		if got := receive(t, results); got.Outcome != OutcomeIdle || r.leases() != 0 {
+		if got := receive(t, results); got.Outcome != OutcomeStreamIdle || r.leases() != 0 {
 			t.Errorf("%q ended with %+v, and %d leases", request, got, r.leases())
 		}
 	}
+}
+
+func TestAnIdleTimeoutFreesTheHandlerOfAClientThatStoppedReading(t *testing.T) {
+	r := newRig(t, Target{StreamIdleTimeout: 100 * time.Millisecond}, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/event-stream")
+		for range 1024 {
+			_, _ = w.Write(make([]byte, 1<<20))
+		}
+	})
+	returned := make(chan bool, 1)
+	r.server = serve(t, func(w http.ResponseWriter, req *http.Request) {
+		defer close(returned)
+		r.handler.ServeHTTP(w, req)
+	})
+	r.send(plainGet)
+	receive(t, returned)
+	r.expectLeases(0)
 }
 
 func TestDataInEitherDirectionPutsOffTheIdleTimeout(t *testing.T) {

@@ -1,17 +1,15 @@
 // Package node holds the example Node runtime, so that a Go program can run it from anywhere.
+// Functions written for it keep working in later releases.
 package node
 
-import _ "embed" // for Runtime
+import _ "embed" // for runtime
 
-// Runtime is the text of runtime.cjs, which needs Node 20.19, 22.12 or later. Functions written
-// for it keep working in later releases.
-//
 //go:embed runtime.cjs
-var Runtime string
+var runtime string
 
 // Command returns the Command of a local.Template that runs the runtime with the given Node: an
-// absolute path, or a name in the pod's PATH. It saves the runtime in the pod's folder first,
-// since "node -e" would give functions other globals than a script has.
+// absolute path, or a name in the pod's PATH. That must be Node 20.19, 22.12 or later.
 func Command(node string) []string {
-	return []string{"/bin/sh", "-c", `printf %s "$1" >.runtime.cjs && exec "$0" .runtime.cjs`, node, Runtime}
+	// It is saved in the pod's folder first, since "node -e" would give functions other globals than a script has.
+	return []string{"/bin/sh", "-c", `printf %s "$1" >.runtime.cjs && exec "$0" .runtime.cjs`, node, runtime}
 }

@@ -62,7 +62,7 @@ func TestTheManifestsServeFunctionsThroughRollingUpdates(t *testing.T) {
 	in.checkHandover(names)
 
 	in.sh("kubectl -n poolmgr-router scale deployment/router --replicas=0")
-	in.awaitReplicas(0)
+	in.sh("kubectl -n poolmgr-router wait --for=delete pod -l app.kubernetes.io/name=router --timeout=2m")
 	in.sh("kubectl -n poolmgr-functions delete leases -l poolmgr.dev/scope=default")
 	e2e.Wait(t, "the pods to go with their Leases", func() bool { return in.sh("kubectl -n poolmgr-functions get pods,leases -o name") == "" })
 }

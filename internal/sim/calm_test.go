@@ -108,7 +108,7 @@ func (in *instance) checkRecovery() {
 			in.manager.Evict("f")
 			in.manager.Evict("g")
 			for _, tenant := range tenants {
-				_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: tenant}) // checkLeft would notice
+				_ = in.manager.EvictAndWait(context.Background(), poolmgr.Selector{Tenant: tenant, AnyName: true}) // checkLeft would notice
 			}
 		})
 		in.forgive(func(t topic) bool { return t.function != nil })

@@ -219,6 +219,6 @@ const (
 )
 
 var milestones = []string{
-	movedInUse, crossedOver, podGiven, reservedGiven, lentUnmarked, toldElsewhere, evictionEnded, quotaFilled, quotaDenied, quotaYielded, "pods removed as expired",
+	movedInUse, crossedOver, podGiven, reservedGiven, lentUnmarked, toldElsewhere, evictionEnded, quotaFilled, quotaDenied, quotaYielded, "pods removed as end-of-life",
 	"pods removed as written-off", "pods removed as failed-open", "pods removed as cap", "pods removed as idle", "pods removed as outdated",
 }

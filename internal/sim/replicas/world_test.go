@@ -193,7 +193,7 @@ func (in *instance) crash() {
 	if in.peers != nil && in.chance(0.5) {
 		in.peers.SetCut(true)
 	} else if in.peers != nil {
-		in.peers.Crash()
+		in.peers.Refuse()
 	}
 	in.conn.SetLag(time.Hour)
 	in.close()
