@@ -61,6 +61,7 @@ type Keeper struct {
 	listed, failed, balanced bool
 	suspicious               bool // until the next List
 	closingTicks             int  // from one, once it is closing
+	restingTicks             int  // left until it may share shards out again
 }
 
 type held struct {
@@ -98,6 +99,7 @@ func (k *Keeper) Saw(t Table) bool {
 	if t.Revision <= k.table.Revision {
 		return false
 	}
+	before := k.table
 	k.table = t
 	if k.write != nil && t.Revision >= k.write.Revision {
 		k.write, k.doubted, k.conflicted = nil, false, false
@@ -108,6 +110,9 @@ func (k *Keeper) Saw(t Table) bool {
 		}
 		if k.shards[i].state == Away && holding.Holder == k.self {
 			k.set(i, Taking, Begin)
+			if from := before.Shards[i].Holder; from != "" && from != k.self {
+				k.restingTicks = restTicks
+			}
 		}
 	}
 	return true
@@ -210,4 +215,5 @@ func (k *Keeper) Tick() {
 	if k.listed, k.failed, k.balanced = false, false, false; k.closingTicks > 0 {
 		k.closingTicks++
 	}
+	k.restingTicks = max(k.restingTicks-1, 0)
 }

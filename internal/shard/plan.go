@@ -10,6 +10,9 @@ const (
 	batch = 8
 	// closingPatience is how many ticks a closing instance waits for a peer that it can reach.
 	closingPatience = 5
+	// restTicks is how long an instance keeps shards that it has been given. The giver may be closing,
+	// which its heartbeat has yet to say, and would get some back.
+	restTicks = 2
 )
 
 // A Peer is another live instance that takes part.
@@ -85,7 +88,7 @@ func (k *Keeper) choose(f *Facts) {
 			heirs = append(heirs, p.ID)
 		}
 	}
-	moves, rebalancing := 0, !k.balanced
+	moves, rebalancing := 0, !k.balanced && k.restingTicks == 0
 	for i := range k.shards {
 		s := &k.shards[i]
 		if s.state == Frozen && s.to != k.self && !slices.Contains(heirs, s.to) {

@@ -59,3 +59,26 @@ func FuzzATableThatDecodesCanBeStoredAgain(f *testing.F) {
 		}
 	})
 }
+
+func TestShardsDoNotGoStraightBackToTheirGiver(t *testing.T) {
+	k, facts := NewKeeper("b"), Facts{Healthy: true, Peers: []Peer{{ID: "a", Reachable: true}}}
+	for revision, holder := range []string{"a", "b"} {
+		table := Table{Revision: int64(revision + 1)}
+		for i := range Count / 2 {
+			table.Shards[i], table.Shards[Count/2+i] = Holding{"b", 1}, Holding{holder, table.Revision}
+		}
+		k.Saw(table)
+	}
+	k.Plan(facts)
+	k.Listed(*k.Table(), []Peer{{ID: "a"}, {ID: "b"}}, true)
+	for s := range Count {
+		k.Taken(s)
+	}
+	for tick, want := range []State{Open, Open, Frozen} {
+		k.Plan(facts)
+		if got, _ := k.State(0); got != want {
+			t.Errorf("after %d ticks the first shard is in state %d, want %d", tick, got, want)
+		}
+		k.Tick()
+	}
+}
