@@ -73,7 +73,9 @@ func (w *world) end() {
 	}
 	if len(w.instances) > 1 || (len(w.instances) == 1 && len(w.cluster.Heartbeats()) > 0 && w.instances[0].handsOver()) {
 		sweeper := w.start(poolmgr.Config{})
-		pass(time.Hour)
+		for end := time.Now().Add(time.Hour); len(w.cluster.Statuses())+len(w.cluster.Heartbeats()) > 1 && time.Now().Before(end); {
+			pass(time.Minute) // until only the sweeper's heartbeat is left
+		}
 		must(w.T, sweeper.Close(context.Background()))
 	}
 	if pods, beats := w.cluster.Statuses(), w.cluster.Heartbeats(); len(pods)+len(beats) > 0 {

@@ -20,7 +20,7 @@ import (
 
 // These tests disturb the whole cluster, so they run one at a time, before the parallel ones.
 
-func TestSlowTwoInstancesServeThroughAnOutageAndNeitherTakesTheOtherForDead(t *testing.T) {
+func TestTwoInstancesServeThroughAnOutageAndNeitherTakesTheOtherForDead(t *testing.T) {
 	const outage = heartbeatTimeout + 3*time.Second
 	ns := alone(t)
 	routers := []settled{settle(t, ns), settle(t, ns)}
@@ -83,7 +83,7 @@ func TestANodeDrainsWithoutForceAndTheFunctionComesBack(t *testing.T) {
 	}
 }
 
-func TestSlowColdStartsDoNotQueueBehindAHundredDeletes(t *testing.T) {
+func TestColdStartsDoNotQueueBehindAHundredDeletes(t *testing.T) {
 	const idle, cold = 100, 5
 	ns := alone(t)
 	reaping, served := make(chan struct{}), make(chan struct{})

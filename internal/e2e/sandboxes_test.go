@@ -47,7 +47,7 @@ type sandbox struct {
 
 // newSandboxes takes each tenant's fields for the file of keys. The replicas are yet to be started.
 func newSandboxes(t *testing.T, tenants map[string]string, flags ...string) *sandboxes {
-	s := &sandboxes{T: t, ns: parallel(t)}
+	s := &sandboxes{T: t, ns: alone(t)} // a busy kubelet is too slow to say why a pod died
 	var entries []string
 	for name, fields := range tenants {
 		entries = append(entries, fmt.Sprintf(`%q: {"keySHA256": ["%x"], %s}`, name, sha256.Sum256([]byte(name)), fields))
