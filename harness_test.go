@@ -67,7 +67,9 @@ func (w *world) end() {
 	}
 	for _, m := range w.instances {
 		m.setHook(nil)
-		if err := m.Close(context.Background()); err != nil && !m.crashed {
+		if m.crashed {
+			fake.Crash(m)
+		} else if err := m.Close(context.Background()); err != nil {
 			w.Errorf("Close: %v", err)
 		}
 	}
