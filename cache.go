@@ -21,7 +21,7 @@ import (
 type cache struct {
 	*shared
 	room      *room
-	functions sync.Map                         // from key to *function; read with no lock
+	functions sync.Map                         // from a key's parts to *function; read with no lock
 	byName    shrink.Map[[2]string, *function] // by tenant and name: the first of a list
 	tenants   shrink.Map[string, *tenant]
 	// Dormant functions. Those with a keep-alive history are apart, so that a flood of other
@@ -68,7 +68,7 @@ func newCache(s *shared, r *room) *cache {
 
 // find returns a function or nil. It needs no lock.
 func (c *cache) find(k key) *function {
-	found, _ := c.functions.Load(k)
+	found, _ := c.functions.Load(k.Parts())
 	f, _ := found.(*function)
 	return f
 }
@@ -95,7 +95,7 @@ func (c *cache) get(p *pool, k key) *function {
 	if f == nil {
 		f = &function{key: k.Clone(), pool: p, exact: c.replicas != nil}
 		c.functionAgenda.Enrol(&f.task, f)
-		c.functions.Store(f.key, f)
+		c.functions.Store(f.Parts(), f)
 		if f.Tenant != "" {
 			f.tenancy = newTenancy(c.tenant(f.Tenant), f)
 		}
@@ -157,7 +157,7 @@ func (c *cache) forget(f *function) {
 	if f.pool.leave(f); c.replicas != nil {
 		c.replicas.homes.of(f).functions.Delete(f)
 	}
-	if c.functions.Delete(f.key); f.tenancy.end() {
+	if c.functions.Delete(f.Parts()); f.tenancy.end() {
 		c.tenants.Delete(f.Tenant)
 	}
 	before, after := f.filing.before, f.filing.after

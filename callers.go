@@ -21,7 +21,7 @@ import (
 type callers struct {
 	*replicas
 	borrowings
-	clients sync.Map // from key to *client; read with no lock
+	clients sync.Map // from a key's parts to *client; read with no lock
 	byName  identity.Index[*client]
 	// Those that are kept only for their Spec, and until when. Those that have been served are
 	// apart, so that a flood of other names cannot push them out.

@@ -35,7 +35,7 @@ type client struct {
 
 // find returns a client or nil. It needs no lock.
 func (cs *callers) find(k key) *client {
-	found, _ := cs.clients.Load(k)
+	found, _ := cs.clients.Load(k.Parts())
 	c, _ := found.(*client)
 	return c
 }
@@ -53,7 +53,7 @@ func (cs *callers) admit(fn *Function, lookup bool) (*client, error) {
 	c := cs.find(fn.key())
 	if c == nil {
 		c = &client{key: fn.key().Clone()}
-		cs.clients.Store(c.key, c)
+		cs.clients.Store(c.Parts(), c)
 		cs.byName.Add(c.key, c)
 	}
 	cs.configure(c, fn.limits(), p)
@@ -175,7 +175,7 @@ func (cs *callers) file(c *client) {
 
 func (cs *callers) forget(c *client) {
 	cs.dormant[c.served].Remove(c)
-	cs.clients.Delete(c.key)
+	cs.clients.Delete(c.Parts())
 	cs.byName.Remove(c.key, c)
 }
 

@@ -10,7 +10,11 @@ import (
 // This file is what a function notes of the loans on its pods. Each is one of a pod's leases.
 
 // calledBy notes a replica's call, and whether the function's pods must be counted across a crash.
-func (f *function) calledBy(replica string, exact bool) { f.lastCaller, f.exact = replica, exact }
+func (f *function) calledBy(replica string, exact bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.lastCaller, f.exact = replica, exact
+}
 
 // heldBy notes a replica that has a loan from before, and so has the function's Spec.
 func (f *function) heldBy(replica string) {

@@ -25,7 +25,6 @@ type function struct {
 	filing           filing                 // the cache's
 	tenancy          *tenancy               // its own; nil without a tenant
 	lastCaller       string                 // with Config.Peers, the replica that has its latest Spec
-	exact            bool                   // with Config.Peers, whether its pods must be counted across a crash; true until a call says
 
 	mu sync.Mutex // guards the rest, and each pod's usage
 
@@ -39,6 +38,7 @@ type function struct {
 	// What changes only under the Manager's lock too, and so can be read under either.
 	called      bool   // asked and spec come from the host, not from an adopted pod's record
 	warmedUp    bool   // a pod has loaded since it was last dormant
+	exact       bool   // with Config.Peers, whether its pods must be counted across a crash; true until a call says
 	asked       limits // as the latest call gave them
 	limits      limits // with the environment's defaults
 	floor       int

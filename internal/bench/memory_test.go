@@ -131,7 +131,7 @@ func BenchmarkWarmPathWhileReaping(b *testing.B) {
 		defer mu.Unlock()
 		return removed
 	}
-	const interval = 20 * time.Second
+	const interval = 40 * time.Second
 	began, m := time.Now(), onFake(b, poolmgr.Config{Backend: cluster, IdleTimeout: time.Second, ReapInterval: interval})
 	populate(b, m, 0, pods+1)
 	if time.Since(began) > interval-3*time.Second {

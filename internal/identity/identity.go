@@ -30,6 +30,9 @@ func (k Key) Clone() Key {
 	return Key{strings.Clone(k.Tenant), strings.Clone(k.Name), strings.Clone(k.Version), strings.Clone(k.Environment)}
 }
 
+// Parts is the key as a sync.Map should have it, which hashes an array much faster than a struct.
+func (k *Key) Parts() [4]string { return [4]string{k.Tenant, k.Name, k.Version, k.Environment} }
+
 // Describe names the function for a person.
 func (k Key) Describe() string {
 	text := fmt.Sprintf("function %.256q version %.256q in environment %.256q", k.Name, k.Version, k.Environment)
