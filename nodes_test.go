@@ -223,8 +223,10 @@ func TestAPodThatIsBlockedByAnAvoidedNodeIsReplacedWhenThatReturns(t *testing.T)
 		w.silence(true, "n2")
 		_, err := m.send(f)
 		wantError(w, err, poolmgr.ErrNodeSilent)
-		pass(time.Minute)
-		contains(w, m.env().LastError, "only n2 has room")
+		for range 30 { // while the pods that were lost are still remembered, and as blocked ones are replaced
+			pass(5 * time.Second)
+			contains(w, m.env().LastError, "only n2 has room")
+		}
 		w.silence(false, "n2")
 		pass(20 * time.Second)
 		equal(w, "the pool", m.env().Pods, poolmgr.PodCounts{Warm: 6, Serving: m.env().Pods.Serving})

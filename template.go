@@ -39,12 +39,12 @@ func (t *template) leastReady() *pod {
 	return cmp.Or(t.blocked.Late(), t.starting.Late(), t.warm.Late())
 }
 
-// cause returns why pods are not starting, or nil.
+// cause returns why pods are not starting, or nil. What blocks one now comes before what befell another.
 func (t *template) cause(now instant) error {
-	if err := t.health.Problem(now); err != nil || t.blocked.Len() == 0 {
-		return err
+	if p := t.blocked.First(); p != nil {
+		return p.obstacle()
 	}
-	return t.blocked.First().obstacle()
+	return t.health.Problem(now)
 }
 
 // sawPod takes in a report on any instance's pod.
