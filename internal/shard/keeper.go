@@ -58,10 +58,10 @@ type Keeper struct {
 	writing, doubted, conflicted bool
 
 	// Until the next Tick:
-	listed, failed, balanced bool
-	suspicious               bool // until the next List
-	closingTicks             int  // from one, once it is closing
-	restingTicks             int  // left until it may share shards out again
+	listed, failed bool
+	suspicious     bool // until the next List
+	closingTicks   int  // from one, once it is closing
+	restingTicks   int  // left until it may share shards out again
 }
 
 type held struct {
@@ -212,7 +212,7 @@ func (k *Keeper) Retake(shard int) {
 
 // Tick is called about once a second. It ends the pauses between tries.
 func (k *Keeper) Tick() {
-	if k.listed, k.failed, k.balanced = false, false, false; k.closingTicks > 0 {
+	if k.listed, k.failed = false, false; k.closingTicks > 0 {
 		k.closingTicks++
 	}
 	k.restingTicks = max(k.restingTicks-1, 0)

@@ -88,7 +88,7 @@ func (k *Keeper) choose(f *Facts) {
 			heirs = append(heirs, p.ID)
 		}
 	}
-	moves, rebalancing := 0, !k.balanced && k.restingTicks == 0
+	moves, rebalancing := 0, k.restingTicks == 0
 	for i := range k.shards {
 		s := &k.shards[i]
 		if s.state == Frozen && s.to != k.self && !slices.Contains(heirs, s.to) {
@@ -100,7 +100,7 @@ func (k *Keeper) choose(f *Facts) {
 		heir := slices.MinFunc(heirs, func(a, b string) int { return load[a] - load[b] })
 		if f.Closing || rebalancing && moves < batch && !f.Busy.Has(i) && load[k.self] > load[heir]+1 {
 			k.set(i, Frozen, Freeze)
-			s.to, k.balanced = heir, true
+			s.to, k.restingTicks = heir, max(k.restingTicks, 1)
 			load[k.self]--
 			load[heir]++
 			moves++
