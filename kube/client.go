@@ -4,17 +4,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"net"
 	"net/http"
-	"strings"
 	"time"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -23,8 +19,6 @@ import (
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
-
-	"github.com/poolmgr/poolmgr/backend"
 )
 
 // A connection that has been quiet for pingAfter is pinged, and is dropped if pingTimeout passes
@@ -171,60 +165,3 @@ func (r resource) page(ctx context.Context, labels, fields, position string) (ru
 
 // quiet keeps client-go from writing to the host's standard error. What matters is returned.
 func quiet(ctx context.Context) context.Context { return klog.NewContext(ctx, klog.Logger{}) }
-
-// A patch is a JSON patch (RFC 6902). A failed test is answered as "invalid", with no detail.
-type patch []patchOp
-
-type patchOp struct {
-	Op    string `json:"op"`
-	Path  string `json:"path"`
-	From  string `json:"from,omitempty"`
-	Value any    `json:"value,omitempty"`
-}
-
-func (p *patch) test(path string, value any) { *p = append(*p, patchOp{"test", path, "", value}) }
-func (p *patch) set(path string, value any)  { *p = append(*p, patchOp{"add", path, "", value}) }
-func (p *patch) copy(to, from string)        { *p = append(*p, patchOp{"copy", to, from, nil}) }
-
-// testScope makes the patch fail on an object that is not the scope's.
-func (p *patch) testScope(scope string) {
-	p.test(labelPath(keyScope), scope)
-	p.test(labelPath(keyFormat), format)
-}
-
-func labelPath(key string) string { return "/metadata/labels/" + strings.ReplaceAll(key, "/", "~1") }
-
-func annotationPath(key string) string {
-	return "/metadata/annotations/" + strings.ReplaceAll(key, "/", "~1")
-}
-
-// failure turns the outcome of a request into the contract's terms, and says what it was for.
-func failure(what, name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	if notFound(err) && !errors.Is(err, backend.ErrRefused) {
-		err = backend.ErrNotFound
-	}
-	return fmt.Errorf("kube: %s %s: %w", what, name, refusal(err))
-}
-
-// notFound tells the API server's answer from a 404 of some proxy's, which proves nothing.
-func notFound(err error) bool {
-	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err)
-}
-
-// refusal marks err if the API server understood the request and turned it down.
-func refusal(err error) error {
-	var answer apierrors.APIStatus
-	if errors.Is(err, backend.ErrRefused) || !errors.As(err, &answer) {
-		return err
-	}
-	switch code := answer.Status().Code; {
-	case code < 400 || code >= 500,
-		code == http.StatusRequestTimeout, code == http.StatusConflict,
-		code == http.StatusGone, code == http.StatusTooManyRequests:
-		return err
-	}
-	return fmt.Errorf("%w: %w", backend.ErrRefused, err)
-}
