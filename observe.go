@@ -179,13 +179,11 @@ func (fl *fleet) created(p *pod, err error, watch uint64) {
 			p.pool.templates.created(p)
 		}
 	case p.life.State() != podlife.Starting:
-		p.doubtful = true
 		p.pool.templates.mayExist(p)
 	case errors.Is(err, backend.ErrRefused):
 		fl.forget(p)
 		p.pool.templates.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
 	default:
-		p.doubtful = true
 		p.pool.templates.mayExist(p)
 		p.pool.templates.failed(p, health.Creating, fmt.Errorf("creating pod %s: %w", p.info.Name, err))
 		fl.drain(p, ReasonLost)

@@ -77,7 +77,10 @@ func (ts *templates) created(p *pod) {
 }
 
 // mayExist notes a pod whose create has failed, but may have happened.
-func (ts *templates) mayExist(p *pod) { p.template.doubtful++ }
+func (ts *templates) mayExist(p *pod) {
+	p.doubtful = true
+	p.template.doubtful++
+}
 
 // failed backs off the template of a pod that did not get through a stage.
 func (ts *templates) failed(p *pod, stage health.Stage, err error) {

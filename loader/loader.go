@@ -17,6 +17,7 @@ import (
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/internal/identity"
 	"github.com/poolmgr/poolmgr/internal/install"
 	"github.com/poolmgr/poolmgr/internal/sidecar"
 	"github.com/poolmgr/poolmgr/internal/specialize"
@@ -53,7 +54,7 @@ func New(cfg Config) (poolmgr.Specializer, error) {
 		return nil, fmt.Errorf("loader: %w: Config.MaxFiles cannot be negative", poolmgr.ErrInvalid)
 	}
 	if cfg.ShareSource {
-		cfg.Source = (&sharedSource{source: cfg.Source, calls: map[identity]*sourceCall{}}).get
+		cfg.Source = (&sharedSource{source: cfg.Source, calls: map[identity.Key]*sourceCall{}}).get
 	}
 	return &loader{cfg}, nil
 }

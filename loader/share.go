@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/internal/identity"
 )
 
 // A sharedSource makes one call of a Source for all who want a function at the same time. Package
@@ -15,11 +16,9 @@ import (
 type sharedSource struct {
 	source func(context.Context, poolmgr.Function) (Code, error)
 
-	mu    sync.Mutex               // Guards calls, and each one's waiters.
-	calls map[identity]*sourceCall // Those that may be joined.
+	mu    sync.Mutex                   // Guards calls, and each one's waiters.
+	calls map[identity.Key]*sourceCall // Those that may be joined.
 }
-
-type identity struct{ tenant, name, version, environment string }
 
 type sourceCall struct {
 	waiters int
@@ -30,7 +29,7 @@ type sourceCall struct {
 }
 
 func (s *sharedSource) get(ctx context.Context, fn poolmgr.Function) (Code, error) {
-	id := identity{fn.Tenant, fn.Name, fn.Version, fn.Environment}
+	id := identity.Key{Tenant: fn.Tenant, Name: fn.Name, Version: fn.Version, Environment: fn.Environment}
 	s.mu.Lock()
 	c := s.calls[id]
 	if c == nil {
@@ -60,7 +59,7 @@ func (s *sharedSource) get(ctx context.Context, fn poolmgr.Function) (Code, erro
 }
 
 // run is on a goroutine of its own, where the Manager cannot catch a panic.
-func (s *sharedSource) run(ctx context.Context, id identity, c *sourceCall, fn poolmgr.Function) {
+func (s *sharedSource) run(ctx context.Context, id identity.Key, c *sourceCall, fn poolmgr.Function) {
 	defer func() {
 		if value := recover(); value != nil {
 			c.err = fmt.Errorf("it panicked: %v\n%s", value, debug.Stack())
@@ -75,7 +74,7 @@ func (s *sharedSource) run(ctx context.Context, id identity, c *sourceCall, fn p
 	c.code, c.err = s.source(ctx, fn)
 }
 
-func (s *sharedSource) forget(id identity, c *sourceCall) {
+func (s *sharedSource) forget(id identity.Key, c *sourceCall) {
 	if s.calls[id] == c {
 		delete(s.calls, id)
 	}

@@ -71,7 +71,7 @@ var layers = map[string]struct {
 	"internal/unpack":       {},
 	"internal/writer":       {own: "backend internal/backoff"},
 	"kube":                  {own: "backend", modules: "golang.org/x/sync k8s.io/api k8s.io/apimachinery k8s.io/client-go k8s.io/klog/v2"},
-	"loader":                {own: ". backend internal/install internal/sidecar internal/specialize"},
+	"loader":                {own: ". backend internal/identity internal/install internal/sidecar internal/specialize"},
 	"local":                 {own: "backend internal/tail internal/throttle", modules: "golang.org/x/sys"},
 	"metrics":               {own: ". proxy", modules: "github.com/prometheus/client_golang"},
 	"peers":                 {own: "backend"},
