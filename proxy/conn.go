@@ -70,7 +70,10 @@ func (c *conn) start(ctx context.Context, transport *http.Transport, address str
 }
 
 // spoiled reports whether a request that failed before it left did so because of the connection.
-func (c *conn) spoiled() bool { return c.broke.Load() || c.pod.http2 && c.client.Available() == 0 }
+// With HTTP/2, one that was closed before its first request still counts as available.
+func (c *conn) spoiled() bool {
+	return c.broke.Load() || c.pod.http2 && (c.client.Err() != nil || c.client.Available() == 0)
+}
 
 // ourFault reports whether a dial failed for want of something on this side.
 func ourFault(err error) bool {

@@ -1,12 +1,14 @@
 package proxy
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -156,5 +158,46 @@ func TestAGRPCTimeoutIsReadOrLeftAlone(t *testing.T) {
 		if got, ok := grpcTimeout(http.Header{"Grpc-Timeout": {text}}); got != want || ok != (want != 0) {
 			t.Errorf("%q is %v, %v; want %v", text, got, ok, want)
 		}
+	}
+}
+
+func FuzzAGRPCTimeoutIsPassedOnAsItWasRead(f *testing.F) {
+	for _, text := range []string{"5n", "99999999u", "2562047H", "99999999H", "+1S", ""} {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		h := http.Header{"Grpc-Timeout": {text}}
+		given, ok := grpcTimeout(h)
+		if !ok {
+			return
+		}
+		want, err := time.ParseDuration(strings.NewReplacer("n", "ns", "u", "us", "m", "ms", "S", "s", "M", "m", "H", "h").Replace(text))
+		if err != nil || given != want {
+			t.Fatalf("%q is %v; want %v, %v", text, given, want, err)
+		}
+		synctest.Test(t, func(t *testing.T) {
+			c := &call{grpcDeadline: time.Now().Add(given)}
+			if err := c.passDeadline(h); (err != nil) != (given == 0) {
+				t.Fatalf("with %v left: %v", given, err)
+			}
+			if passed, ok := grpcTimeout(h); !ok || passed != given {
+				t.Errorf("%q was passed on as %q", text, h["Grpc-Timeout"])
+			}
+		})
+	})
+}
+
+func TestAGRPCCallWhoseNewConnectionHasClosedIsUnsentAndNotIdle(t *testing.T) {
+	c := &call{conns: new(connPool), grpc: true, http2: true, caller: t.Context(), target: Target{StreamIdleTimeout: time.Hour}}
+	c.ctx, c.cancel = context.WithCancelCause(c.caller)
+	pod := serve(t, echo)
+	closed, err := dial(t.Context(), podKey{http2: true}, pod.Listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	closed.client.Close()
+	req, _ := http.NewRequest("POST", pod.URL, nil)
+	if _, err := (&exchange{call: c, conn: closed}).start(req); !errors.Is(err, errNotSent) || c.idle.Load() != nil {
+		t.Errorf("got %v, and the idle timer %v; want a call that was not sent, and none", err, c.idle.Load())
 	}
 }
