@@ -38,7 +38,7 @@ func lostPod(name string, cause backend.Cause, detail string) *EndError {
 
 // deletedPod is the end of a pod that someone else has deleted.
 func deletedPod(name string) *EndError {
-	return lostPod(name, backend.Cause{Kind: backend.Evicted}, "it was deleted")
+	return lostPod(name, backend.Cause{Kind: backend.Disrupted}, "it was deleted")
 }
 
 func movedPod(name string) *EndError { return lostPod(name, backend.Cause{}, "its address changed") }

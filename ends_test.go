@@ -45,10 +45,10 @@ func removalOf(w *world, pod string) poolmgr.PodRemoved {
 
 func TestALeaseAnEventStatsAndALaterCallAgreeOnWhatAPodDiedOf(t *testing.T) {
 	aloneAndAsReplicas(t, plain, func(w *world, a, b, c *instance) {
-		for _, cause := range []backend.Cause{{Kind: backend.OutOfMemory}, {Kind: backend.Exited, ExitCode: 3}, {Kind: backend.NodeLost}, {Kind: backend.Evicted}} {
+		for _, cause := range []backend.Cause{{Kind: backend.OutOfMemory}, {Kind: backend.Exited, ExitCode: 3}, {Kind: backend.NodeLost}, {Kind: backend.Disrupted}} {
 			f := of("t", session(string(cause.Kind)))
 			l := a.acquire(f)
-			if pass(time.Second); cause.Kind == backend.Evicted {
+			if pass(time.Second); cause.Kind == backend.Disrupted {
 				w.cluster.Remove(l.Pod().Name)
 			} else {
 				w.cluster.Kill(l.Pod().Name, cause)
@@ -62,7 +62,7 @@ func TestALeaseAnEventStatsAndALaterCallAgreeOnWhatAPodDiedOf(t *testing.T) {
 			equal(w, "the event", []any{e.Tenant, e.Reason, e.Cause}, []any{"t", poolmgr.ReasonLost, cause})
 		}
 		deaths := map[poolmgr.DeathCounts]bool{a.env().Deaths: true, b.env().Deaths: true, c.env().Deaths: true}
-		equal(w, "whether the home has counted them", deaths[poolmgr.DeathCounts{OutOfMemory: 1, Exited: 1, NodeLost: 1, Evicted: 1}], true)
+		equal(w, "whether the home has counted them", deaths[poolmgr.DeathCounts{OutOfMemory: 1, Exited: 1, NodeLost: 1, Disrupted: 1}], true)
 	})
 }
 

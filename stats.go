@@ -53,7 +53,7 @@ type TenantStats struct {
 }
 
 // DeathCounts counts pods by what they died of: see [backend.CauseKind].
-type DeathCounts struct{ OutOfMemory, Exited, Evicted, NodeLost, EndOfLife int64 }
+type DeathCounts struct{ OutOfMemory, Exited, Disrupted, NodeLost, EndOfLife int64 }
 
 func (c *DeathCounts) add(cause backend.Cause) {
 	switch cause.Kind {
@@ -61,8 +61,8 @@ func (c *DeathCounts) add(cause backend.Cause) {
 		c.OutOfMemory++
 	case backend.Exited:
 		c.Exited++
-	case backend.Evicted:
-		c.Evicted++
+	case backend.Disrupted:
+		c.Disrupted++
 	case backend.NodeLost:
 		c.NodeLost++
 	case backend.EndOfLife:

@@ -14,7 +14,7 @@ type CauseKind string
 const (
 	OutOfMemory CauseKind = "out-of-memory" // it was killed for the memory that it used
 	Exited      CauseKind = "exited"        // its runtime or sidecar ended
-	Evicted     CauseKind = "evicted"       // something other than a Manager deleted or evicted it
+	Disrupted   CauseKind = "disrupted"     // something other than a Manager took it away, as a node's drain does
 	NodeLost    CauseKind = "node-lost"     // its node died or was shut down
 	EndOfLife   CauseKind = "end-of-life"   // it had lived as long as its function or its template allows
 )

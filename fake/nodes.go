@@ -60,7 +60,7 @@ func (b *Backend) SetStale(name string, stale bool) {
 	b.alter(name, func(s *backend.Status) { s.Stale = stale })
 }
 
-// Evict deletes the named pod as a node's drain does. It is Deleting, with the cause Evicted unless it
+// Evict deletes the named pod as a node's drain does. It is Deleting, with the cause Disrupted unless it
 // has one. It goes after 2 seconds or once it is not held, but at the latest 5 seconds after its
 // MaxFunctionTimeout.
 func (b *Backend) Evict(name string) {
@@ -68,7 +68,7 @@ func (b *Backend) Evict(name string) {
 	defer c.mu.Unlock()
 	for _, p := range c.named.Get(name) {
 		if p.status.Phase != backend.Deleting {
-			p.status.Cause = cmp.Or(p.status.Cause, backend.Cause{Kind: backend.Evicted})
+			p.status.Cause = cmp.Or(p.status.Cause, backend.Cause{Kind: backend.Disrupted})
 		}
 		c.move(p, backend.Deleting, "")
 		p.evictedAt = cmp.Or(p.evictedAt, time.Now())

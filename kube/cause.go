@@ -11,11 +11,11 @@ import (
 
 // causeByReason has the reasons that Kubernetes gives in a pod's status and in its DisruptionTarget condition.
 var causeByReason = map[string]backend.CauseKind{
-	"Evicted":               backend.Evicted, // by its kubelet, for want of memory or disk
-	"Preempting":            backend.Evicted, // by its kubelet, for a critical pod
-	"TerminationByKubelet":  backend.Evicted,
-	"EvictionByEvictionAPI": backend.Evicted,
-	"PreemptionByScheduler": backend.Evicted,
+	"Evicted":               backend.Disrupted, // by its kubelet, for want of memory or disk
+	"Preempting":            backend.Disrupted, // by its kubelet, for a critical pod
+	"TerminationByKubelet":  backend.Disrupted,
+	"EvictionByEvictionAPI": backend.Disrupted,
+	"PreemptionByScheduler": backend.Disrupted,
 
 	"Terminated":             backend.NodeLost, // in a node's graceful shutdown
 	"NodeShutdown":           backend.NodeLost,

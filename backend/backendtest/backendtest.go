@@ -34,7 +34,7 @@ type Config struct {
 	// Crash ends the runtime of a Ready pod behind the backend's back. Nil skips the test of Failed.
 	Crash func(backend.Pod)
 	// CrashCause is the cause that a pod has after Crash. If it is set, an evicted pod must have the
-	// cause Evicted too. Leave it zero for a backend that tells no causes.
+	// cause Disrupted too. Leave it zero for a backend that tells no causes.
 	CrashCause backend.Cause
 	// Print has the runtime of a Ready pod print the text. Nil leaves out the checks of what a
 	// [backend.OutputReader] returns.

@@ -48,7 +48,7 @@ func checkHold(s *suite) {
 	go func() { held <- s.nodes().Hold(ctx, pod) }()
 
 	s.Evict(pod)
-	if got := v.awaitPhase(name, backend.Deleting).Cause; s.CrashCause.Kind != "" && got.Kind != backend.Evicted {
+	if got := v.awaitPhase(name, backend.Deleting).Cause; s.CrashCause.Kind != "" && got.Kind != backend.Disrupted {
 		s.Errorf("an evicted pod has the cause %+v", got)
 	}
 	time.Sleep(holdFor)

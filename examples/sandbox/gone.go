@@ -36,8 +36,8 @@ func explain(end *poolmgr.EndError) (word, sentence string) {
 		return "idle", "it was unused for too long"
 	case end.Reason == poolmgr.ReasonEvicted:
 		return "ended", "it was ended on request"
-	case cause.Kind == backend.Evicted:
-		return "evicted", "it was removed from its machine"
+	case cause.Kind == backend.Disrupted:
+		return "disrupted", "it was removed from its machine"
 	case cause.Kind == backend.NodeLost:
 		return "node-lost", "its machine failed"
 	}
