@@ -95,3 +95,30 @@ Z 00 Z 00 fd000000000000000000000000000001 00000400 00000001 00000000 00000003 e
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
+
+func FuzzAnAddressThatIsAcceptedCanBePublished(f *testing.F) {
+	for _, text := range []string{"10.0.0.7", "[::1]:8082", "fe80::1%eth0", "router-0.peers.svc.:1", ":0", "[a]", "0.0.0.0"} {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		e, err := parseAdvertise(text)
+		if err != nil {
+			return
+		}
+		if again, err := parseListen(e.String()); err != nil || again != e {
+			t.Errorf("%q is published as %q, which reads as %+v, %v", text, e, again, err)
+		}
+	})
+}
+
+func FuzzTheDefaultRouteIsOneOfTheTables(f *testing.F) {
+	f.Add("eth0 00000000 0100000A 0003 0 0 100 00000000 0 0 0\n")
+	f.Add("00 00 00 00 fe80 00000400 1 0 00000003 eth1\n")
+	f.Fuzz(func(t *testing.T, table string) {
+		for _, format := range []routeFormat{ipv4Routes, ipv6Routes} {
+			if name := format.defaultInterface(table); name != "" && !slices.Contains(strings.Fields(table), name) {
+				t.Errorf("%q is not in the table", name)
+			}
+		}
+	})
+}

@@ -74,3 +74,24 @@ func TestALaterReleaseMayAddFieldsButItsOtherFormatsAreNotTrusted(t *testing.T) 
 		t.Errorf("got %+v, want the peer's timeout where it is readable, and otherwise the reader's", h)
 	}
 }
+
+func FuzzDetailsThatAreReadCanBeStoredAgain(f *testing.F) {
+	f.Add(Pod{Mode: Stateful, Tenant: "<a>", MaxLife: 1, LoadedAt: 2, BusyFor: math.MaxInt64, Labels: "a=b"}.Encode())
+	f.Add(Heartbeat{HeartbeatTimeout: -1, Waited: map[string]Wait{"i": {4, 5}}, Peers: &Peers{"a:1", "k", 3}}.Encode())
+	f.Add(ReservedDetails)
+	f.Fuzz(func(t *testing.T, text string) {
+		if p, ok := DecodePod(text); ok {
+			again, ok := DecodePod(p.Encode())
+			if p.Format = again.Format; !ok || again != p || p.BusyFor > Longest {
+				t.Errorf("%+v came back as %+v, %v", p, again, ok)
+			}
+		}
+		h := DecodeHeartbeat(text, own)
+		if min(h.HeartbeatTimeout, h.MaxFunctionTimeout) <= 0 || max(h.HeartbeatTimeout, h.MaxFunctionTimeout) > Longest {
+			t.Errorf("%+v has a timeout that cannot be used", h)
+		}
+		if again := DecodeHeartbeat(h.Encode(), Heartbeat{}); again.Encode() != h.Encode() {
+			t.Errorf("%+v came back as %+v", h, again)
+		}
+	})
+}

@@ -40,7 +40,7 @@ var (
 		sync.OnceValues(exec.Command("node", "-e", "process.features.require_module ? process.stdout.write(process.execPath) : process.exit(1)").Output)}
 )
 
-func (l language) need(t *testing.T) string {
+func (l language) need(t testing.TB) string {
 	t.Helper()
 	program, err := l.program()
 	if err != nil || runtime.GOOS == "windows" {
@@ -69,12 +69,14 @@ type process struct {
 	pod backend.Pod
 }
 
-func (l language) start(t *testing.T) process { return l.startIn(t, "") }
+func (l language) start(t *testing.T) process {
+	t.Parallel()
+	return l.startIn(t, "")
+}
 
 // startIn takes the working directory, which is the pod's folder if it is empty.
-func (l language) startIn(t *testing.T, workDir string) process {
+func (l language) startIn(t testing.TB, workDir string) process {
 	t.Helper()
-	t.Parallel()
 	here, err := os.Getwd()
 	if err != nil {
 		t.Fatal(err)
@@ -102,7 +104,7 @@ func (l language) startIn(t *testing.T, workDir string) process {
 	return process{cmd, backend.Pod{Address: address, DirectAddress: address, Dir: dir}}
 }
 
-func (p process) load(t *testing.T, code loader.Code) error {
+func (p process) load(t testing.TB, code loader.Code) error {
 	t.Helper()
 	s, err := loader.New(loader.Config{Source: func(context.Context, poolmgr.Function) (loader.Code, error) { return code, nil }})
 	if err != nil {
@@ -111,7 +113,7 @@ func (p process) load(t *testing.T, code loader.Code) error {
 	return s.Specialize(t.Context(), p.pod, poolmgr.Function{})
 }
 
-func (p process) mustLoad(t *testing.T, code loader.Code) process {
+func (p process) mustLoad(t testing.TB, code loader.Code) process {
 	t.Helper()
 	if err := p.load(t, code); err != nil {
 		t.Fatal(err)

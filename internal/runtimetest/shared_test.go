@@ -227,6 +227,7 @@ func TestRelativePathsReachAPackagesFilesAndItsSecrets(t *testing.T) {
 					"main.js", "const fs = require('fs'); fs.statSync('data.txt'); module.exports = r => r.path.slice(1) ? fs.readFileSync(r.path.slice(1)) : fs.readdirSync(__dirname).join(' ')",
 					"data.txt", "data", "static/page", "page", "configs/own", "own", "configs/both", "the package's")
 				code.Secrets, code.Configs = secrets, map[string][]byte{"both": []byte("the host's")}
+				t.Parallel()
 				p := l.startIn(t, workDir).mustLoad(t, code)
 				for path, want := range map[string]string{
 					"data.txt": "data", "static/page": "page", "configs/own": "own", "configs/both": "the host's",

@@ -1,13 +1,16 @@
 package sidecar
 
 import (
+	"bufio"
 	"cmp"
 	"encoding/json"
+	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,4 +102,25 @@ func TestASecretThatIsCutShortFailsTheLoadForGood(t *testing.T) {
 	if w := call(h, "POST", "/v1/load", "Bearer token", valid); w.Code != http.StatusConflict {
 		t.Errorf("the next request got %d, want 409", w.Code)
 	}
+}
+
+func FuzzAManifestThatIsAcceptedNamesOnlyFilesInItsFolders(f *testing.F) {
+	f.Add(`{"size":1,"fileName":"a.py","secrets":[{"path":"a/b","size":2}],"configs":[{"path":"c"}],"env":{"A":"b"}}` + "\ncode")
+	f.Add(`{"url":"https://user@store.test/a?b","sha256":"` + strings.Repeat("0", 64) + `","v1":true}` + "\n")
+	f.Fuzz(func(t *testing.T, text string) {
+		body := bufio.NewReaderSize(strings.NewReader(text), 16)
+		m, err := readManifest(body)
+		if err != nil {
+			return
+		}
+		for _, file := range slices.Concat(m.Secrets, m.Configs, []install.File{{Path: cmp.Or(m.FileName, "code"), Size: m.Size}}) {
+			if !filepath.IsLocal(file.Path) || filepath.Clean(file.Path) == "." || file.Size < 0 {
+				t.Errorf("%+v was accepted", file)
+			}
+		}
+		_, want, _ := strings.Cut(text, "\n")
+		if payload, _ := io.ReadAll(body); string(payload) != want {
+			t.Errorf("the payload is %q; want %q", payload, want)
+		}
+	})
 }
