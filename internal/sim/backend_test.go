@@ -163,6 +163,9 @@ func (in *instance) update(ctx context.Context, req backend.UpdateRequest, do fu
 		}
 		return err
 	}})
+	if p := in.named[req.Name]; p != nil && p.record.State == backend.StateReserved && errors.Is(err, backend.ErrRefused) {
+		in.first(&p.told) // it may be serving already, and must not go on without its true record
+	}
 	if err != nil {
 		return backend.Status{}, err
 	}
