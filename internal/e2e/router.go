@@ -11,7 +11,7 @@ import (
 	"github.com/poolmgr/poolmgr"
 )
 
-// A Router is a process of examples/router on the kube backend.
+// A Router is a process of examples/router.
 type Router struct {
 	// Address serves the functions, and Admin serves /stats and /metrics.
 	Address, Admin string
@@ -23,14 +23,19 @@ type Router struct {
 	err   error // once ended
 }
 
-// StartRouter starts a router for the functions in a folder, with its pods in the namespace, and
-// returns once it serves. It is killed when the test ends, and its output is logged if the test failed.
+// StartRouter starts this release's router for the functions in a folder, with its pods in the namespace.
 func (ns *Namespace) StartRouter(functions string, flags ...string) *Router {
+	ns.t.Helper()
+	return ns.StartRouterFrom(exec.Command(Need(ns.t, "POOLMGR_E2E_ROUTER")), functions, flags...)
+}
+
+// StartRouterFrom adds to a router's arguments and variables, starts it, and returns once it serves.
+// It is killed when the test ends, and its output is logged if the test failed.
+func (ns *Namespace) StartRouterFrom(cmd *exec.Cmd, functions string, flags ...string) *Router {
 	t := ns.t
 	t.Helper()
-	cmd := exec.Command(Need(t, "POOLMGR_E2E_ROUTER"), append([]string{
-		"-backend=kube", "-namespace=" + ns.Name, "-functions=" + functions, "-addr=127.0.0.1:0", "-admin-addr=127.0.0.1:0",
-	}, flags...)...)
+	cmd.Args = append(cmd.Args, "-backend=kube", "-namespace="+ns.Name, "-functions="+functions, "-addr=127.0.0.1:0", "-admin-addr=127.0.0.1:0")
+	cmd.Args = append(cmd.Args, flags...)
 	log, err := os.Create(filepath.Join(t.TempDir(), "router.log"))
 	ns.must(err)
 	defer log.Close()
@@ -39,7 +44,7 @@ func (ns *Namespace) StartRouter(functions string, flags ...string) *Router {
 		return string(text)
 	}
 	// Nothing listens at that proxy, so a call to a pod that went through it would fail.
-	cmd.Env, cmd.Stdout, cmd.Stderr = []string{"KUBECONFIG=" + ns.Kubeconfig, "HTTP_PROXY=http://127.0.0.1:1"}, log, log
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(cmd.Env, "KUBECONFIG="+ns.Kubeconfig, "HTTP_PROXY=http://127.0.0.1:1"), log, log
 	ns.must(cmd.Start())
 	r := &Router{Process: cmd.Process, t: t, ended: make(chan struct{})}
 	go func() {
