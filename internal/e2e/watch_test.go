@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -39,9 +40,17 @@ func TestAWatchThatTheServerEndsInGoodOrderGoesOnWithNoNewListing(t *testing.T) 
 	}
 }
 
-// A new API server remembers every change, so this needs one that has restarted, as in the test of an outage.
 func TestAfterAnExpiredWatchTheDeletesInTheGapAreNoticed(t *testing.T) {
-	ns := parallel(t)
+	ns := alone(t)
+	forgetful := func() bool {
+		out, _ := ns.TryKubectl("", "get", "--raw", "/api/v1/pods?watch=1&resourceVersion=1&timeoutSeconds=1")
+		return strings.Contains(out, "too old resource version")
+	}
+	if !forgetful() { // an API server that has never restarted remembers every change
+		e2e.Cluster(t, "kill", "kube-apiserver", "1")
+		e2e.Wait(t, "the API server to restart", forgetful)
+	}
+	t.Parallel()
 	var expire, gap atomic.Bool
 	h := newHost(t, poolmgr.Config{Environments: pool(tiny(), 1), Backend: tappedBackend(t, ns, func(r *http.Request) error {
 		switch {
