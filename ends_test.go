@@ -114,6 +114,30 @@ func TestASharedPodIsReplacedBeforeTheEndOfItsLifeHoweverBusy(t *testing.T) {
 	})
 }
 
+func TestAnUnusedPodThatEndsWhileItsReplacementLoadsPassesOnItsIdleClock(t *testing.T) {
+	aloneAndAsReplicas(t, plain, func(w *world, a, _, _ *instance) {
+		f := fn("f")
+		f.MaxLife, f.IdleTimeout = 20*time.Second, time.Minute
+		w.loadsTake(11 * time.Second)
+		a.call(f)
+		pass(3 * time.Minute)
+		w.wantPods(f.Name, 0)
+	})
+}
+
+func TestTheReplacementOfAPodInUseIsNotTakenForIdle(t *testing.T) {
+	aloneAndAsReplicas(t, plain, func(w *world, a, _, _ *instance) {
+		f := fn("f")
+		f.MaxLife, f.IdleTimeout = 5*time.Minute, time.Minute
+		w.loadsTake(time.Second)
+		a.call(f)
+		for range 100 {
+			pass(55 * time.Second)
+			a.atOnce(f)
+		}
+	})
+}
+
 func TestAPodThatNobodyUsesIsNotReplacedForEver(t *testing.T) {
 	aloneAndAsReplicas(t, plain, func(w *world, a, _, _ *instance) {
 		for _, f := range []poolmgr.Function{limited("swapped", 0, 1), limited("rolled", 0, 2)} {

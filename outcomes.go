@@ -26,11 +26,11 @@ func (f *function) loaded(p *pod, a *attempt) (replaced bool) {
 		f.coldStarts++
 		f.history.Delayed(a.event.Total)
 	}
-	if old := a.replaces; old != nil && old.Slot().InService() && !old.Slot().Spent() {
-		f.serving.Replace(old, p)
-		return true
+	if old := a.replaces; old != nil && !old.Slot().Spent() {
+		replaced = old.Slot().InService()
+		f.serving.Replace(old, p) // even if it has gone meanwhile, or replacing would keep an unused function for ever
 	}
-	return false
+	return replaced
 }
 
 // loadFailed backs the function off, and reports whether its callers are to be told.

@@ -148,9 +148,9 @@ func (s *Set[P]) Remove(p P) {
 	s.refresh(p.Slot())
 }
 
-// Replace removes a pod, and has another go on with its idle clock.
+// Replace removes a pod, and has another go on with its idle clock, unless either is in use.
 func (s *Set[P]) Replace(old, with P) {
-	if slot := with.Slot(); slot.leases == 0 && slot.lookedUp == 0 {
+	if slot := with.Slot(); slot.leases+old.Slot().leases == 0 && slot.lookedUp == 0 {
 		slot.lastUsed = old.Slot().lastUsed
 	}
 	s.Remove(old)

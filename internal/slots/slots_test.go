@@ -35,7 +35,7 @@ func TestTheOldestPodWithRoomIsChosenAndTheCountsMatch(t *testing.T) {
 				set.Add(p, now)
 				pods, p.lastUsed = append(pods, p), now
 			case event == 1 && len(open) > 1 && p != open[0]:
-				if set.Replace(open[0], p); p.leases == 0 && p.lookedUp == 0 {
+				if set.Replace(open[0], p); p.leases+open[0].leases == 0 && p.lookedUp == 0 {
 					p.lastUsed = open[0].lastUsed
 				}
 				open[0].removed = true
