@@ -163,7 +163,11 @@ func (in *instance) update(ctx context.Context, req backend.UpdateRequest, do fu
 		}
 		return err
 	}})
-	if p := in.named[req.Name]; p != nil && p.record.State == backend.StateReserved && errors.Is(err, backend.ErrRefused) {
+	switch p := in.named[req.Name]; {
+	case p == nil:
+	case req.Record.State == backend.StateReserved, err == nil:
+		p.unmarked = req.Record.State == backend.StateReserved
+	case errors.Is(err, backend.ErrRefused) && (p.unmarked || p.record.State == backend.StateReserved):
 		in.first(&p.told) // it may be serving already, and must not go on without its true record
 	}
 	if err != nil {

@@ -76,6 +76,7 @@ type pod struct {
 	firstUse   moment
 	lookedUp   moment
 	lookupBy   *instance
+	unmarked   bool      // it was reserved, and its owner has not heard of a later record
 	told       moment    // when the first thing happened that may make it drain
 	rejectedBy *instance // who discarded or evicted it, and then had time to record that
 	idledOnly  *instance // who deleted it so soon after a Lookup that only idleness excuses it
