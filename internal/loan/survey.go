@@ -126,8 +126,8 @@ func (l *Lender) hold(from string, e *Entry, m Message) {
 	l.events.push(Event{Kind: kind, Entry: e, Message: m})
 }
 
-// clock takes in what a pod's old holder knew. A borrower that it names and that has not answered
-// is either expected to, or has gone.
+// clock takes in what a pod's old holder knew. A borrower that it names is presumed to have its loan
+// until it answers, or is known to have gone.
 func (l *Lender) clock(e *Entry, m Message) {
 	if e == nil || !e.needsClock {
 		return
@@ -135,8 +135,11 @@ func (l *Lender) clock(e *Entry, m Message) {
 	e.needsClock = false
 	l.events.push(Event{Kind: Clocked, Message: m})
 	for _, id := range m.Borrowers {
-		if b := l.borrowers[id]; b == nil && !slices.Contains(l.cleared, id) || b != nil && !b.accounts[m.Shard].answered && b.accounts[m.Shard].presumed[e.Pod] == nil {
+		switch b := l.borrowers[id]; {
+		case b == nil && !slices.Contains(l.cleared, id):
 			l.writeOffUnknown(m.Shard, e.Pod, id, e.Standing)
+		case b != nil && !b.accounts[m.Shard].answered && b.accounts[m.Shard].presumed[e.Pod] == nil:
+			l.presume(m.Shard, e.Pod, id, e.Standing)
 		}
 	}
 }
