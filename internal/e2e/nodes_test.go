@@ -3,6 +3,7 @@
 package e2e_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -69,6 +70,18 @@ func (s *service) nodeOf(pod string) string {
 	return found.Spec.NodeName
 }
 
+// loadedOn is the node of the first pod that loaded a function, while that pod exists.
+func (s *service) loadedOn(function string) string {
+	for _, h := range s.hosts {
+		for _, e := range events[poolmgr.Specialization](h) {
+			if e.Function == function && e.Err == nil {
+				return s.nodeOf(e.Pod)
+			}
+		}
+	}
+	return ""
+}
+
 // begin starts a request of 8 s through each replica, and returns once all are running.
 func (s *service) begin(function string) (finish func()) {
 	before, err := ask(s.addresses[0], function, 0)
@@ -116,9 +129,10 @@ func TestAnIdleEvictedPodGoesThoughItsRuntimeIgnoresSIGTERM(t *testing.T) {
 
 // An outcome is one call of a load.
 type outcome struct {
-	function, pod string
-	began, ended  time.Time
-	err           error
+	function     string
+	node         string // of a new function whose call failed
+	began, ended time.Time
+	err          error
 }
 
 // during calls each function through each replica, and a new one every 2 s, from before an event
@@ -132,8 +146,11 @@ func (s *service) during(functions []string, event func()) (failed []outcome, at
 	ctx, cancel := context.WithCancel(s.Context())
 	call := func(address, function string) {
 		o := outcome{function: function, began: time.Now()}
-		r, err := ask(address, function, 20*time.Millisecond)
-		o.pod, o.ended, o.err = r.Pod, time.Now(), err
+		_, o.err = ask(address, function, 20*time.Millisecond)
+		o.ended = time.Now()
+		if o.err != nil && !slices.Contains(functions, function) {
+			o.node = s.loadedOn(function)
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		outcomes = append(outcomes, o)
@@ -221,7 +238,7 @@ func newScene(t *testing.T, replicas int) *scene {
 func (s *scene) wantOnlyWritten(failed []outcome, silentFrom time.Time, nodes ...string) {
 	for _, o := range failed {
 		written := o.began.Before(silentFrom.Add(2 * time.Second)) // no connection is idle for over a second
-		if !slices.Contains(nodes, s.nodes[o.function]) || !written && !strings.HasPrefix(o.function, "session") {
+		if !slices.Contains(nodes, cmp.Or(s.nodes[o.function], o.node)) || !written && !strings.HasPrefix(o.function, "session") {
 			s.Errorf("a call that began %v after the silence failed: %v", o.began.Sub(silentFrom), o.err)
 		}
 	}
