@@ -19,8 +19,7 @@ import (
 )
 
 func TestSlowTheRoutersOfBothReleasesRollIntoEachOtherUnderLoad(t *testing.T) {
-	e2e.Need(t, "POOLMGR_E2E_FIRST_ROUTER")
-	t.Parallel()
+	e2e.Need(t, "POOLMGR_E2E_FIRST_ROUTER") // it runs alone, since a call has only 30 s, and a crowded node may start no pod in those
 	for _, backend := range []string{"kube", "local"} {
 		t.Run(backend, func(t *testing.T) {
 			ns, state := parallel(t), t.TempDir()
