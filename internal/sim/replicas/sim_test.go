@@ -280,6 +280,7 @@ func (w *world) calm() {
 		in.close()
 	}
 	w.calmTenants()
+	w.clearFloorsUnderCaps()
 	w.sleep(time.Minute)
 	shards := 0
 	for _, in := range w.those((*instance).running) {
@@ -308,6 +309,19 @@ func (w *world) calm() {
 			for _, end := range ends {
 				end(false)
 			}
+		}
+	}
+}
+
+// clearFloorsUnderCaps leaves a cap room for the sessions and one function's two pods. A floor does not yield to a second pod.
+func (w *world) clearFloorsUnderCaps() {
+	running := w.those((*instance).running)
+	if !slices.ContainsFunc(running, func(in *instance) bool { return in.capped }) {
+		return
+	}
+	for _, in := range running {
+		for _, f := range w.functions {
+			w.unlocked(func() { _ = in.manager.SetMinPods(f.Function, 0) })
 		}
 	}
 }
