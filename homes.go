@@ -151,8 +151,8 @@ func (h *homes) tick() {
 }
 
 // judge corrects the verdict on a pod that is not among the instance's own, and the pool that would
-// adopt it. Only a function's home adopts its pods, and those of a shard only from a listing. If the
-// home still lacks one of those at the next tick, the store is asked.
+// adopt it. Only a function's home adopts its pods, and those of a shard only from a listing. They wait
+// for that however long it takes. If the home still lacks one of those at the next tick, the store is asked.
 func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Verdict, *pool) {
 	record := p.Status.Record
 	switch state := h.state(shard.For(p.Key())); {
@@ -160,7 +160,9 @@ func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Ve
 		_, given := h.gifts.given[p.Status.Pod.Name]
 		verdict.Delete = verdict.Delete && !given
 	case p.Details.Term != 0:
-		if verdict.Adopt, verdict.Delete = false, verdict.Delete && verdict.Abandoned; state != shard.Away && !p.Gone() {
+		_, usable := recordedFunction(record, p.Details)
+		verdict.Adopt, verdict.Delete = false, verdict.Delete && verdict.Abandoned && !usable
+		if state != shard.Away && !p.Gone() {
 			h.suspects.Set(p, p)
 		}
 	case verdict.Adopt && state == shard.Open && !h.m.closed:

@@ -5,10 +5,13 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/poolmgr/poolmgr"
+	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/fake"
 )
 
 // This file is replicas that cannot reach each other, or the backend.
@@ -138,6 +141,41 @@ func TestALoanEndsWhenNobodyTakesItsPodFromADeadOwner(t *testing.T) {
 		wantError(w, b.callWithin(w.Context(), time.Second, f), context.DeadlineExceeded, "shard to move", errInjected.Error())
 		b.setHook(nil)
 		equal(w, "pod", b.call(f), pod)
+	})
+}
+
+func TestACrashedHomesSessionsWaitForTheirShardHoweverLongThatTakes(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b := w.replica(poolmgr.Config{Logger: unlogged}), w.replica(poolmgr.Config{Logger: unlogged})
+		pass(10 * time.Second)
+		s, f := a.homed(session("s")), a.homed(limited("f", 1, 1))
+		s.IdleTimeout = time.Hour
+		state, other := b.call(s), b.call(f)
+		pass(time.Second)
+		b.failNext(fake.OpReplaceTable, 100_000, errInjected, false)
+		a.crash()
+		pass(2 * maxFunctionTimeout)
+		b.setHook(nil)
+		equal(w, "pod", b.call(existing(s)), state)
+		pass(2 * maxFunctionTimeout)
+		w.wantExists(other, false)
+	})
+}
+
+func TestAShardsPodThatNoReplicaCanUseIsCleanedUpAfterItsOwner(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, _ := w.replica(poolmgr.Config{Logger: unlogged}), w.replica(poolmgr.Config{Logger: unlogged})
+		pass(10 * time.Second)
+		pod := a.call(a.homed(session("s")))
+		pass(time.Second)
+		a.crash()
+		status, _ := w.status(pod)
+		record := status.Record
+		record.Details = strings.Replace(record.Details, "stateful", "of-a-later-release", 1)
+		_, err := w.cluster.UpdatePod(w.Context(), backend.UpdateRequest{Scope: "default", Name: pod, If: backend.Condition{Owner: record.Owner, State: record.State}, Record: record})
+		must(w, err)
+		pass(2 * maxFunctionTimeout)
+		w.wantExists(pod, false)
 	})
 }
 

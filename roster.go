@@ -124,7 +124,7 @@ func (r *roster) tick() {
 			r.m.report.log(slog.LevelInfo, "a peer can be reached again", "instance", id, "address", p.contact.Address)
 		}
 	}
-	// A pod that nobody has taken from a dead owner by now will be deleted by the clean-up.
+	// A pod that nobody has taken from a dead owner by now may be deleted by an instance with no Peers.
 	for id, at := range r.died {
 		if r.m.now >= at+r.heartbeatTimeout-r.interval {
 			delete(r.died, id)
