@@ -48,6 +48,7 @@ type Manager interface {
 	// SetMinPods keeps at least n of the function's pods specialized ahead of requests, as far
 	// as caps allow. Zero clears the floor. It returns at once; Stats reports failures. A
 	// Stateful function can have none. With [Config.Peers], the highest that a live replica has set holds.
+	// Like any call, it sets the function's limits and Spec, so pass those to clear a floor too.
 	SetMinPods(fn Function, n int) error
 
 	// Load returns once the function has a pod that serves it, or with the error that Acquire would

@@ -321,7 +321,9 @@ func (w *world) clearFloorsUnderCaps() {
 	}
 	for _, in := range running {
 		for _, f := range w.functions {
-			w.unlocked(func() { _ = in.manager.SetMinPods(f.Function, 0) })
+			fn := f.Function
+			fn.Spec = spec{in, f}
+			w.unlocked(func() { _ = in.manager.SetMinPods(fn, 0) })
 		}
 	}
 }
