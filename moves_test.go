@@ -386,6 +386,28 @@ func TestCloseEndsWhenThePodsNewsOvertakesTheTables(t *testing.T) {
 	})
 }
 
+func TestOldNewsOfAPodDoesNotLetItsHomeCloseBeforeItIsTaken(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, c := w.trio(poolmgr.Config{Logger: unlogged})
+		b.conn.SetLag(4 * time.Second)
+		for i := range 20 {
+			a.call(a.homed(fn(fmt.Sprint("f", i, "-"))))
+		}
+		pass(3 * time.Second)
+		a.close()
+		// b leaves its shards to c, which closes just before that write.
+		var once sync.Once
+		b.setHook(func(ctx context.Context, call fake.Call, do func() error) error {
+			if call.Op == fake.OpReplaceTable {
+				once.Do(func() { _ = c.Close(ctx) })
+			}
+			return do()
+		})
+		b.close()
+		equal(w, "pods left", len(w.cluster.Pods()), 0)
+	})
+}
+
 func TestAnEvictionIsNotCarriedOutAgainAfterAMove(t *testing.T) {
 	inWorld(t, func(w *world) {
 		a, b, c := w.trio(poolmgr.Config{Logger: unlogged})

@@ -57,6 +57,8 @@ func (v *View) SawPod(status backend.Status) (addressed bool) {
 	if p == nil {
 		p = new(Pod)
 		p.due.Value = p
+	} else if v.outdated(p, status) {
+		return false
 	}
 	v.PodGone(status.Pod.Name)
 	if p.Status = status; status.Phase == backend.Deleting {
@@ -74,6 +76,16 @@ func (v *View) SawPod(status backend.Status) (addressed bool) {
 	addressed = status.Phase == backend.Ready && !p.addressed
 	p.addressed = p.addressed || addressed
 	return addressed && v.synced && v.member.joined && p.owner.id != v.member.id
+}
+
+// outdated reports whether a status is from before the term in which this instance let the pod go.
+// A watch may lag behind the moves of a shard, and would then seem to show that a peer has taken the pod.
+func (v *View) outdated(p *Pod, status backend.Status) bool {
+	if !v.synced || p.owner.id != v.member.id || p.Status.Record.State == backend.StateOffered || status.Phase >= backend.Failed {
+		return false
+	}
+	details, _ := format.DecodePod(status.Record.Details)
+	return details.Term < p.Details.Term
 }
 
 // PodGone takes in a report of the watch.
