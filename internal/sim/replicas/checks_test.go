@@ -32,7 +32,7 @@ type pod struct {
 
 	loaded, gone, leased bool
 	harmed               bool // it was killed or discarded
-	strayed              bool // a late write changed its owner
+	strayed              bool // a late write changed its owner, so it may be written off
 	closedWith           bool // an instance that was closing dropped it, perhaps as the last that was alive
 	lent                 bool // a replica has handed it out
 	crossed              bool // an instance with no Peers has had it as a function's
@@ -162,7 +162,7 @@ func (in *instance) checkLease(p *pod, f *function) {
 	}
 	all := 0
 	for _, other := range in.pods {
-		if other.function == f && other.sharded() && !other.harmed {
+		if other.function == f && other.sharded() && !other.harmed && !other.strayed {
 			all += on(other)
 		}
 	}
