@@ -133,6 +133,7 @@ func (in *instance) change(f *function) {
 		in.unlocked(func() { _ = in.manager.SetEnvironment(env) })
 	default:
 		in.log("the streams and watches of %v break", in)
+		in.blindUntil = in.now() + 2*time.Second
 		if in.conn.BreakWatches(); in.peers != nil {
 			in.peers.BreakStreams()
 		}

@@ -64,6 +64,7 @@ type instance struct {
 	closing, crashed bool
 	frozen           chan struct{} // closed at the thaw
 	excusedUntil     time.Duration // its requests from before this may have been written off
+	blindUntil       time.Duration // when its broken watch has surely caught up
 }
 
 func (in *instance) String() string { return in.name }
@@ -169,6 +170,10 @@ func (in *instance) Write(line []byte) (int, error) {
 	defer in.mu.Unlock()
 	if _, message, _ := strings.Cut(string(line), "msg="); !in.crashed {
 		in.log("%v logs %.200s", in, strings.TrimSpace(message))
+		// One whose watch was down has missed a peer's last word, and must allow for a crash.
+		if strings.Contains(message, "closed=false") && in.now() < in.blindUntil {
+			in.gentle = false
+		}
 	}
 	return len(line), nil
 }
