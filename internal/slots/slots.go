@@ -26,7 +26,8 @@ func (s *Slot[P]) InService() bool { return s.place.Queued() }
 // Ready reports whether the pod can take requests.
 func (s *Slot[P]) Ready() bool { return s.ready }
 
-// Spent reports whether a single-use pod has had its lease.
+// Spent reports whether a single-use pod has had its lease. That is written at most once, so whoever
+// has ended a lease on the pod needs no lock.
 func (s *Slot[P]) Spent() bool { return s.spent }
 
 // Leases returns the number that are held.
@@ -92,7 +93,9 @@ func (s *Set[P]) Take(now time.Duration, lookup bool) P {
 	slot := p.Slot()
 	s.leases++
 	slot.leases++
-	slot.lastUsed, slot.spent = now, s.singleUse
+	if slot.lastUsed = now; s.singleUse {
+		slot.spent = true
+	}
 	s.refresh(slot)
 	return p
 }
