@@ -160,8 +160,11 @@ func (h *homes) judge(p *scope.Pod, verdict scope.Verdict, pool *pool) (scope.Ve
 		_, given := h.gifts.given[p.Status.Pod.Name]
 		verdict.Delete = verdict.Delete && !given
 	case p.Details.Term != 0:
-		_, usable := recordedFunction(record, p.Details)
-		verdict.Adopt, verdict.Delete = false, verdict.Delete && verdict.Abandoned && !usable
+		verdict.Adopt, verdict.Delete = false, verdict.Delete && verdict.Abandoned
+		if verdict.Delete {
+			_, usable := recordedFunction(record, p.Details)
+			verdict.Delete = !usable
+		}
 		if state != shard.Away && !p.Gone() {
 			h.suspects.Set(p, p)
 		}

@@ -169,8 +169,7 @@ func TestAShardsPodThatNoReplicaCanUseIsCleanedUpAfterItsOwner(t *testing.T) {
 		pod := a.call(a.homed(session("s")))
 		pass(time.Second)
 		a.crash()
-		status, _ := w.status(pod)
-		record := status.Record
+		record := w.recordOf(pod)
 		record.Details = strings.Replace(record.Details, "stateful", "of-a-later-release", 1)
 		_, err := w.cluster.UpdatePod(w.Context(), backend.UpdateRequest{Scope: "default", Name: pod, If: backend.Condition{Owner: record.Owner, State: record.State}, Record: record})
 		must(w, err)
