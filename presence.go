@@ -104,13 +104,15 @@ func (s *presence) join(ctx context.Context) error {
 	m.await(ctx, func() bool { return synced() || s.watchErr != nil })
 
 	m.lock()
-	defer m.mu.Unlock()
 	if !synced() {
+		defer m.mu.Unlock()
 		return fmt.Errorf("watching scope %q: %w", m.cfg.Scope, errors.Join(s.watchErr, ctx.Err()))
 	}
 	next := s.beaten(began, nil)
-	m.reconcile()
+	m.unlock()
 	m.wg.Go(func() { s.keepBeating(next) })
+	// A slow join leaves less time than a renewal may take. That wait belongs here, not in a warm request.
+	m.await(ctx, func() bool { return !s.member.Joined() || s.fresh(m.now+m.cfg.HeartbeatTimeout/3) })
 	return nil
 }
 
