@@ -177,35 +177,33 @@ func TestAFrozenInstanceTriesAHeartbeatBeforeItHandsOutAnAddressAndRejoins(t *te
 
 func TestWarmRequestsDoNotWaitForTheFirstRenewalAfterASlowStart(t *testing.T) {
 	for _, slow := range []fake.Op{fake.OpCreateHeartbeat, fake.OpWatch} {
-		t.Run(string(slow), func(t *testing.T) {
-			inWorld(t, func(w *world) {
-				conn := w.cluster.Connect()
-				conn.SetHook(func(ctx context.Context, call fake.Call, do func() error) error {
-					switch call.Op {
-					case slow:
-						time.Sleep(12 * time.Second)
-					case fake.OpRenewHeartbeat:
-						<-ctx.Done()
-						return ctx.Err()
-					}
-					return do()
-				})
-				m, err := poolmgr.New(w.Context(), poolmgr.Config{
-					Backend: conn, Specializer: poolmgr.SpecializerFunc(w.specialize), Logger: unlogged,
-					Environments: []poolmgr.Environment{{Name: "env"}}, HeartbeatTimeout: 15 * time.Second,
-				})
-				must(w, err)
-				defer func() { must(w, m.Close(w.Context())) }()
-				must(w, m.Load(w.Context(), fn("f")))
-				for range 20 {
-					began := time.Now()
-					lease, err := m.Acquire(w.Context(), fn("f"))
-					must(w, err)
-					lease.Release()
-					equal(w, "wait", time.Since(began), 0)
-					pass(500 * time.Millisecond)
+		inSubworld(t, string(slow), func(w *world) {
+			conn := w.cluster.Connect()
+			conn.SetHook(func(ctx context.Context, call fake.Call, do func() error) error {
+				switch call.Op {
+				case slow:
+					time.Sleep(12 * time.Second)
+				case fake.OpRenewHeartbeat:
+					<-ctx.Done()
+					return ctx.Err()
 				}
+				return do()
 			})
+			m, err := poolmgr.New(w.Context(), poolmgr.Config{
+				Backend: conn, Specializer: poolmgr.SpecializerFunc(w.specialize), Logger: unlogged,
+				Environments: []poolmgr.Environment{{Name: "env"}}, HeartbeatTimeout: 15 * time.Second,
+			})
+			must(w, err)
+			defer func() { must(w, m.Close(w.Context())) }()
+			must(w, m.Load(w.Context(), fn("f")))
+			for range 20 {
+				began := time.Now()
+				lease, err := m.Acquire(w.Context(), fn("f"))
+				must(w, err)
+				lease.Release()
+				equal(w, "wait", time.Since(began), 0)
+				pass(500 * time.Millisecond)
+			}
 		})
 	}
 }
