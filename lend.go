@@ -19,19 +19,36 @@ type lending struct {
 	*replicas
 	lingering identity.Index[*pod] // see loans.lingers
 	count     int                  // of loans to other instances
+	done      []loan.Event         // evictions that it has carried out as a home, and not yet confirmed
 }
 
 // A pendingCall is a borrower's call, which is done when some pods have got far enough.
 type pendingCall struct {
-	call   loan.Event
-	lender *loan.Lender
-	pods   int
+	call    loan.Event
+	lending *lending
+	pods    int
 }
 
 func (c *pendingCall) podDone() {
-	if c.pods--; c.pods == 0 {
-		c.lender.Done(c.call)
+	if c.pods--; c.pods == 0 && c.call.Message.Shard == loan.Own {
+		c.lending.node.Lender.Done(c.call)
+	} else if c.pods == 0 {
+		c.lending.done = append(c.lending.done, c.call)
 	}
+}
+
+// step confirms the evictions that are done, and reports whether there were any. That waits until the
+// Node has no news left and the heartbeat is sound: an instance that was taken for dead, or has lost a
+// pod to another, is no longer the home. The Lender then drops the answer, and the next home is asked.
+func (ln *lending) step() bool {
+	if !ln.healthy || len(ln.done) == 0 {
+		return false
+	}
+	for _, call := range ln.done {
+		ln.node.Lender.Done(call)
+	}
+	ln.done = nil
+	return true
 }
 
 func (ln *lending) countRemote(n int) { ln.count += n }
@@ -192,7 +209,7 @@ func (ln *lending) evict(call loan.Event) {
 			m.drainSelected(which)
 		}
 	}
-	done := &pendingCall{call: call, lender: ln.node.Lender, pods: 1}
+	done := &pendingCall{call: call, lending: ln, pods: 1}
 	for _, p := range ln.lingering.Get(which.Tenant, which.Name) {
 		if p.loans.shard == request.Shard && which.Covers(p.function.key) {
 			done.pods++

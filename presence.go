@@ -112,7 +112,7 @@ func (s *presence) join(ctx context.Context) error {
 	m.unlock()
 	m.wg.Go(func() { s.keepBeating(next) })
 	// A slow join leaves less time than a renewal may take. That wait belongs here, not in a warm request.
-	m.await(ctx, func() bool { return !s.member.Joined() || s.fresh(m.now+m.cfg.HeartbeatTimeout/3) })
+	m.await(ctx, func() bool { return !s.member.Joined() || s.fresh(m.now+s.member.Interval()) })
 	return nil
 }
 
@@ -142,7 +142,7 @@ func (s *presence) beat() instant {
 	m.lock()
 	began, joined, closed, heartbeat := m.now, s.member.Joined(), m.closed, s.heartbeat()
 	m.mu.Unlock()
-	interval, send := m.cfg.HeartbeatTimeout/3, m.cfg.Backend.RenewHeartbeat
+	interval, send := s.member.Interval(), m.cfg.Backend.RenewHeartbeat
 	if !joined && closed {
 		return began + interval
 	} else if !joined {
@@ -212,7 +212,7 @@ func (s *presence) call(step scope.Step) {
 	heartbeat.Scope = m.cfg.Scope
 	s.calls++
 	m.wg.Go(func() {
-		ctx, cancel := context.WithTimeout(m.ctx, m.cfg.HeartbeatTimeout/3)
+		ctx, cancel := context.WithTimeout(m.ctx, s.member.Interval())
 		defer cancel()
 		err := call(ctx, *heartbeat)
 		m.lock()

@@ -100,7 +100,7 @@ func (r *replicas) step() bool {
 	switch {
 	case r.node.Self() != member.ID():
 		r.rejoin(member.ID())
-	case r.node.Step(), r.callers.step(), r.homes.step():
+	case r.node.Step(), r.callers.step(), r.homes.step(), r.lending.step():
 	case m.now >= r.tickAt:
 		r.tick()
 	default:

@@ -2,12 +2,14 @@ package poolmgr_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 	"time"
 
 	"github.com/poolmgr/poolmgr"
 	"github.com/poolmgr/poolmgr/backend"
+	"github.com/poolmgr/poolmgr/fake"
 )
 
 // This file is the calls that reach every replica.
@@ -46,6 +48,43 @@ func TestAnEvictionOutlivesItsCallersPatienceAndTheHome(t *testing.T) {
 		wantError(w, b.EvictAndWait(ctx, poolmgr.Selector{Name: f.Name}), context.DeadlineExceeded, home, "does not answer")
 		differ(w, "pods", b.call(f), pod)
 	})
+}
+
+func TestAHomeThatWasTakenForDeadLeavesAnEvictionToItsSuccessor(t *testing.T) {
+	for name, c := range map[string]struct {
+		before func(*instance, poolmgr.Function)
+		first  fake.Op // the call that brings it the news
+	}{
+		"it never had the pod": {func(*instance, poolmgr.Function) {}, fake.OpRenewHeartbeat},
+		"the pod is idle":      {func(a *instance, f poolmgr.Function) { a.call(f) }, fake.OpDeletePod},
+		"the pod has a lease":  {func(a *instance, f poolmgr.Function) { a.acquire(f) }, fake.OpWatchTable},
+	} {
+		inSubworld(t, name, func(w *world) {
+			a, b, _ := w.trio(poolmgr.Config{Logger: unlogged})
+			f := a.homed(session("f"))
+			f.IdleTimeout = time.Hour
+			c.before(a, f)
+			pass(time.Second)
+			a.conn.SetOutage(true)
+			a.peers.SetCut(true)
+			pass(time.Minute)
+			pod, evicted := b.call(f), make(chan error, 1)
+			go func() { evicted <- a.EvictAndWait(w.Context(), poolmgr.Selector{Name: f.Name}) }()
+			pass(time.Second)
+			a.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+				if call.Op != c.first {
+					return errors.New("out of reach")
+				}
+				return do()
+			})
+			a.conn.SetOutage(false)
+			pass(time.Minute)
+			a.setHook(nil)
+			a.peers.SetCut(false)
+			must(w, <-evicted)
+			differ(w, "pods", b.call(f), pod)
+		})
+	}
 }
 
 func TestEvictAndWaitAndListWorkWithAndWithoutPeers(t *testing.T) {

@@ -98,7 +98,7 @@ func (h *homes) read(ctx context.Context) (shard.Table, error) {
 
 func (h *homes) write(t *shard.Table) {
 	stored := backend.Table{Scope: h.m.cfg.Scope, Revision: t.Revision, Details: t.Encode()}
-	h.call(min(writer.Timeout, h.m.cfg.HeartbeatTimeout/3),
+	h.call(min(writer.Timeout, h.m.presence.member.Interval()),
 		func(ctx context.Context) error { return h.store.ReplaceTable(ctx, stored) },
 		func(err error) { h.node.Written(t, err) })
 }

@@ -44,6 +44,9 @@ func (m *Member) ID() string { return m.id }
 // Joined reports whether that id has a heartbeat.
 func (m *Member) Joined() bool { return m.joined }
 
+// Interval returns the time between heartbeats. A call that the instance's standing rests on may take that long.
+func (m *Member) Interval() time.Duration { return m.timeout / 3 }
+
 // FreshUntil returns the time after which the instance may have been taken for dead, so that no
 // address goes out until a heartbeat has been tried. Trying is enough: pods go on serving through
 // an outage.
@@ -65,7 +68,7 @@ func (m *Member) NextBeat() int64 {
 // due. Being told that it is dead is for Expel. A young instance beats early, so that its Waits
 // are stored even if it does not live to the usual time.
 func (m *Member) Beaten(now, began time.Duration, err error) time.Duration {
-	interval := m.timeout / 3
+	interval := m.Interval()
 	if err != nil || m.err != nil || m.joined && now >= m.freshUntil {
 		m.trustedSince = now
 	}
