@@ -24,6 +24,7 @@ func TestReplicasKeepTheGuaranteesWhateverHappens(t *testing.T) {
 	reached, seeds := map[string]int{}, 0
 	seeded.Run(t, 60, func(t *testing.T, random *rand.Rand) {
 		w := &world{random: random, pods: map[string]*pod{}, reached: reached}
+		w.ended.L = &w.mu
 		// A Manager that spins stops virtual time, and nothing can end it but the end of the process.
 		defer time.AfterFunc(patience, func() {
 			fmt.Printf("%s\nhistory %d is stuck: %s\n", strings.Join(w.history, "\n"), seeds, w.violation)
@@ -275,7 +276,7 @@ func (in *instance) lookup(ctx context.Context, f *function) {
 // calm ends the faults, and checks that the replicas come to rest, each able to have all that a function allows.
 func (w *world) calm() {
 	w.rough = false
-	w.unlocked(w.tasks.Wait)
+	w.finishTasks()
 	w.log("calm")
 	for _, in := range w.those(func(in *instance) bool { return in.peers == nil }) {
 		in.close()
@@ -335,7 +336,7 @@ func (w *world) aftermath() {
 	for _, in := range w.instances {
 		w.after(oneOf(w, 0, w.upTo(time.Second)), in.close)
 	}
-	w.unlocked(w.tasks.Wait)
+	w.finishTasks()
 	w.unlocked(func() {
 		sweeper, err := poolmgr.New(context.Background(), poolmgr.Config{Backend: w.cluster})
 		if err == nil {

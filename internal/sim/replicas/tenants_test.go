@@ -146,7 +146,7 @@ func (w *world) checkWholeQuota() {
 			}
 		})
 		if i < q.MaxPods {
-			w.unlocked(w.tasks.Wait)
+			w.finishTasks()
 		}
 	}
 	if w.sleep(5 * time.Second); served != q.MaxPods || refused != 2 {
@@ -154,7 +154,7 @@ func (w *world) checkWholeQuota() {
 	}
 	q.MaxPods += q.MaxWaiters
 	w.setQuota(limited, q)
-	if w.unlocked(w.tasks.Wait); served != q.MaxPods {
+	if w.finishTasks(); served != q.MaxPods {
 		w.fail("with the quota raised to %d, %d sessions were opened", q.MaxPods, served)
 	}
 }

@@ -31,7 +31,8 @@ var errInjected = errors.New("injected fault")
 // those of an instance, expect mu to be held, and let go of it only through unlocked.
 type world struct {
 	mu      sync.Mutex
-	tasks   sync.WaitGroup
+	tasks   int       // no WaitGroup, since a Manager's call can start one just as the last ends
+	ended   sync.Cond // a task has
 	random  *rand.Rand
 	began   time.Time
 	cluster *fake.Backend
@@ -91,12 +92,21 @@ func (w *world) sleep(d time.Duration) { w.unlocked(func() { time.Sleep(d) }) }
 
 // after runs f in a goroutine of its own, with the lock.
 func (w *world) after(d time.Duration, f func()) {
-	w.tasks.Go(func() {
+	w.tasks++
+	go func() {
 		time.Sleep(d)
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		f()
-	})
+		w.tasks--
+		w.ended.Broadcast()
+	}()
+}
+
+func (w *world) finishTasks() {
+	for w.tasks > 0 {
+		w.ended.Wait()
+	}
 }
 
 func (w *world) chance(p float64) bool      { return w.random.Float64() < p }
