@@ -30,11 +30,12 @@ func (l *loans) followRecord() {
 	if l.drainingSince == 0 && (stored.State == backend.StateDraining || !alive) {
 		l.drainingSince = r.m.now
 	}
+	l.advertised = l.advertised || usable(stored) || usable(p.record)
 	arriving, going := state < podlife.Serving, alive && state > podlife.Serving
 	// The next holder would drain a pod that serves, overlook one, or put one back to use that is going.
 	undersold := alive && (state == podlife.Serving && (stored.State != backend.StateServing || stored != p.record) ||
 		state == podlife.Draining && stored.State == backend.StateReserved)
-	oversold := going && stored.State == backend.StateServing && p.reason != ReasonHandedOver
+	oversold := going && l.advertised && stored.State != backend.StateDraining && p.reason != ReasonHandedOver
 	l.setUnsettled(l.shard != loan.Own && (arriving || !l.strayed && (undersold || oversold)))
 	l.setLingers(oversold || going && l.handing > 0)
 	l.calls = slices.DeleteFunc(l.calls, func(c *pendingCall) bool {
@@ -47,6 +48,10 @@ func (l *loans) followRecord() {
 	if state == podlife.Gone {
 		r.homes.exit(p)
 	}
+}
+
+func usable(r backend.Record) bool {
+	return r.State == backend.StateServing || r.State == backend.StateOffered
 }
 
 // await has a call wait until the pod no longer lingers.

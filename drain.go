@@ -33,6 +33,15 @@ func (fl *fleet) drain(p *pod, reason Reason) {
 	}
 }
 
+// takeBack evicts a function's pod that was being handed over.
+func (fl *fleet) takeBack(p *pod) {
+	if state := p.life.State(); state == podlife.Offering || state == podlife.Offered {
+		fl.move(p, podlife.Draining)
+	}
+	fl.drain(p, ReasonEvicted)
+	p.loans.follow()
+}
+
 // discard drains a pod that the host has found bad.
 func (fl *fleet) discard(p *pod) {
 	fl.blame(p, nil)

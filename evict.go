@@ -98,7 +98,7 @@ func (m *manager) explainEviction(s int, call *eviction, ended error) error {
 	}
 	r := m.replicas
 	home, _ := r.node.Borrower.Home(s)
-	what := "its home, " + r.roster.name(home) + ", to get its pods back"
+	what := "its home, " + r.roster.name(home) + ", to get its pods back and reach the backend"
 	for _, member := range r.node.Members() {
 		if !r.node.Borrower.Reachable(member.ID) {
 			what = r.roster.name(member.ID) + ", which does not answer"

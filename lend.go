@@ -30,16 +30,16 @@ type pendingCall struct {
 }
 
 func (c *pendingCall) podDone() {
-	if c.pods--; c.pods == 0 && c.call.Message.Shard == loan.Own {
+	if c.pods--; c.pods == 0 && c.call.Message.Shard == loan.Own { // nobody can take the instance's place there
 		c.lending.node.Lender.Done(c.call)
 	} else if c.pods == 0 {
 		c.lending.done = append(c.lending.done, c.call)
 	}
 }
 
-// step confirms the evictions that are done, and reports whether there were any. That waits until the
-// Node has no news left and the heartbeat is sound: an instance that was taken for dead, or has lost a
-// pod to another, is no longer the home. The Lender then drops the answer, and the next home is asked.
+// step confirms the evictions that are done, and reports whether it did. Only a sound heartbeat shows
+// that the instance has not been replaced. Call it once the Node has no step left, so that the Lender
+// knows of each term that has ended: it then drops the answer, and the borrower asks again.
 func (ln *lending) step() bool {
 	if !ln.healthy || len(ln.done) == 0 {
 		return false
@@ -207,6 +207,13 @@ func (ln *lending) evict(call loan.Event) {
 		}
 		if request.Shard != loan.Own || ln.homes.state(shard.For(request.Function.Key)) == shard.Away {
 			m.drainSelected(which)
+		}
+		if request.Shard != loan.Own && m.closed {
+			for _, p := range slices.Collect(ln.homes.shards[request.Shard].pods.Values()) {
+				if p.reason == ReasonHandedOver && which.Covers(p.function.key) {
+					m.fleet.takeBack(p)
+				}
+			}
 		}
 	}
 	done := &pendingCall{call: call, lending: ln, pods: 1}

@@ -31,6 +31,7 @@ type loans struct {
 	drainingSince instant        // when its record was seen to say so
 	auditAt       instant        // when to ask the store who owns it, or zero
 	strayed       bool           // the store has said that another instance owns it
+	advertised    bool           // a record that lets the next holder use it has been sent, and may have landed
 	unsettled     bool           // its record would mislead the next holder
 	lingers       bool           // it is out of service, but a borrower or the next holder could hand it out
 	calls         []*pendingCall // that wait for that to end

@@ -160,7 +160,7 @@ func (fl *fleet) written(p *pod, result writer.Result, watch uint64) (leftOver b
 			p.pool.share.room.deleted(p.info.Name, fl.now)
 		}
 		return p.doubtful && p.watch != 0 && errors.Is(err, backend.ErrNotFound)
-	case result.Record.State == backend.StateOffered && err == nil:
+	case result.Record.State == backend.StateOffered && err == nil && p.life.State() == podlife.Offering:
 		fl.move(p, podlife.Offered)
 	case result.Record.State == backend.StateReserved && err == nil:
 		fl.endReserving(p)

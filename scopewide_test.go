@@ -87,6 +87,61 @@ func TestAHomeThatWasTakenForDeadLeavesAnEvictionToItsSuccessor(t *testing.T) {
 	}
 }
 
+func TestAnEvictionWaitsForARecordThatMaySayThatThePodServes(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{Logger: unlogged})
+		f := a.homed(fn("f"))
+		f.IdleTimeout = time.Hour
+		a.setHook(func(ctx context.Context, call fake.Call, do func() error) error {
+			if call.Record.State == backend.StateServing {
+				_ = do() // it lands, and is not answered
+			} else if call.Op != fake.OpDeletePod {
+				return do()
+			}
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		pod, evicted := b.call(f), make(chan error, 1)
+		pass(time.Second)
+		go func() { evicted <- b.EvictAndWait(w.Context(), poolmgr.Selector{Name: f.Name}) }()
+		pass(time.Second)
+		a.crash()
+		must(w, <-evicted)
+		pass(time.Minute)
+		differ(w, "pods", b.call(f), pod)
+	})
+}
+
+func TestAnEvictionTakesAPodBackFromAHandover(t *testing.T) {
+	cfg, f := poolmgr.Config{Handover: true, Logger: unlogged}, session("f")
+	for name, busy := range map[string]poolmgr.Function{"it drains": f, "it is on offer": fn("other")} {
+		inSubworld(t, name, func(w *world) {
+			a := w.replica(cfg)
+			pod, held, closed := a.call(f), a.acquire(busy), make(chan error, 1)
+			go func() { closed <- a.Close(w.Context()) }()
+			pass(5 * time.Second)
+			a.Evict(f.Name)
+			pass(time.Second)
+			held.Release()
+			must(w, <-closed)
+			w.wantExists(pod, false)
+		})
+	}
+	inSubworld(t, "its shard comes from a crashed home", func(w *world) {
+		a, b, c := w.trio(cfg)
+		f := a.homed(f)
+		pod, evicted := a.call(f), make(chan error, 1)
+		time.AfterFunc(30*time.Second, b.acquire(b.homed(fn("other"))).Release) // so that its Close outlasts the home's heartbeat
+		c.close()
+		a.crash()
+		go func() { evicted <- b.EvictAndWait(w.Context(), poolmgr.Selector{Name: f.Name}) }()
+		pass(time.Second)
+		b.close()
+		must(w, <-evicted)
+		differ(w, "pods", w.replica(cfg).call(f), pod)
+	})
+}
+
 func TestEvictAndWaitAndListWorkWithAndWithoutPeers(t *testing.T) {
 	for _, peers := range []bool{false, true} {
 		inSubworld(t, fmt.Sprint("peers ", peers), func(w *world) {

@@ -13,7 +13,7 @@ import (
 // A State is a step in a pod's life.
 type State uint8
 
-// The states, in the order in which a pod can pass through them.
+// The states, in the order in which a pod passes through them, unless an offer is taken back.
 const (
 	Unborn       State = iota
 	Adopting           // another instance's, until the backend agrees that it is this one's
@@ -42,8 +42,8 @@ var table = [...]struct {
 	Specializing: {"specializing", []State{Serving, Draining, Gone}},
 	Serving:      {"serving", []State{Draining, Gone}},
 	Draining:     {"draining", []State{Offering, Deleting, Gone}},
-	Offering:     {"offering", []State{Offered, Gone}},
-	Offered:      {"offered", []State{Gone}},
+	Offering:     {"offering", []State{Offered, Draining, Gone}},
+	Offered:      {"offered", []State{Draining, Gone}},
 	Deleting:     {"deleting", []State{Gone}},
 	Gone:         {"gone", nil},
 }

@@ -21,7 +21,8 @@ func TestNoPodReturnsToThePoolOrServesAgain(t *testing.T) {
 			t.Errorf("%q: that it can go is %v", from, got)
 		}
 		for to := range Gone + 1 {
-			if legal(from, to) && to <= from && (from != Blocked || to != Starting) {
+			unblocked, takenBack := from == Blocked && to == Starting, (from == Offering || from == Offered) && to == Draining
+			if legal(from, to) && to <= from && !unblocked && !takenBack {
 				t.Errorf("a pod can go back from %v to %v", from, to)
 			}
 			if legal(from, to) && (from == Specializing || from == Serving) && (to == Deleting || to == Offering) {

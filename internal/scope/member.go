@@ -44,7 +44,7 @@ func (m *Member) ID() string { return m.id }
 // Joined reports whether that id has a heartbeat.
 func (m *Member) Joined() bool { return m.joined }
 
-// Interval returns the time between heartbeats. A call that the instance's standing rests on may take that long.
+// Interval returns the time between heartbeats. It is also the timeout of a call about a heartbeat or the table.
 func (m *Member) Interval() time.Duration { return m.timeout / 3 }
 
 // FreshUntil returns the time after which the instance may have been taken for dead, so that no
