@@ -71,8 +71,7 @@ func TestReplicasServeThroughAKilledHomeAndAnOutage(t *testing.T) {
 	}
 }
 
-// This test has the machine to itself for its burst, and then joins the parallel ones. So no test
-// that disturbs the cluster may come after it.
+// This test has the machine to itself: beside the others, each step of its roll can take most of a minute.
 func TestSlowReplicasBehindAServiceActAsOneThroughRestartsAndScaling(t *testing.T) {
 	const sessions, calls = 50, 200
 	f := newFleet(t, alone(t), e2e.HostImage, time.Minute)
@@ -107,7 +106,6 @@ func TestSlowReplicasBehindAServiceActAsOneThroughRestartsAndScaling(t *testing.
 		}
 	}
 	wantCounts(calls)
-	t.Parallel()
 
 	stopCapped, stopSession := f.load(f.service, "capped/f", 4, 100*time.Millisecond), f.load(f.service, "session/busy", 1, 100*time.Millisecond)
 	e2e.Wait(t, "the capped function's pods", func() bool { return len(f.ns.Pods("poolmgr.dev/state=serving")) == sessions+3 })
