@@ -197,11 +197,11 @@ func TestWarmRequestsDoNotWaitForTheFirstRenewalAfterASlowStart(t *testing.T) {
 			defer func() { must(w, m.Close(w.Context())) }()
 			must(w, m.Load(w.Context(), fn("f")))
 			for range 20 {
-				began := time.Now()
-				lease, err := m.Acquire(w.Context(), fn("f"))
-				must(w, err)
-				lease.Release()
-				equal(w, "wait", time.Since(began), 0)
+				equal(w, "wait", timed(func() {
+					lease, err := m.Acquire(w.Context(), fn("f"))
+					must(w, err)
+					lease.Release()
+				}), 0)
 				pass(500 * time.Millisecond)
 			}
 		})
