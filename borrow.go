@@ -59,6 +59,15 @@ func (b *borrowed) take(lookup bool, now instant) *borrowed {
 	return b
 }
 
+func (b *borrowed) withhold() {
+	c := b.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.standing == b {
+		c.standing = nil
+	}
+}
+
 // granted gives a loan to the caller that asked for it, and a standing one to every caller that waits.
 func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 	m, c, borrower := cs.m, w.client, cs.node.Borrower
@@ -74,16 +83,17 @@ func (cs *callers) granted(w *caller, l *loan.Loan, from string) {
 		defer cs.ask(w)
 	default:
 		b := cs.begin(c, l, from != cs.node.Self())
-		if cs.answer(w, b, nil); !l.Standing || w.terms != c.terms {
+		if !l.Standing || w.terms != c.terms {
+			cs.answer(w, b, nil)
 			cs.stop(b)
 			return
 		}
 		cs.stop(c.standing)
 		c.mu.Lock()
-		c.standing = b
+		c.standing = b // before a caller wakes, whose next call may be Touch
 		c.mu.Unlock()
 		for _, other := range slices.Collect(c.waiters.All()) {
-			if other.terms == c.terms && other.use != peeking {
+			if other == w || other.terms == c.terms && other.use != peeking {
 				cs.answer(other, b, nil)
 			}
 		}
@@ -178,6 +188,9 @@ func (cs *callers) tend(b *borrowed) {
 		if lookedUp != 0 && b.err == nil {
 			cs.node.Borrower.Note(b.loan, loan.Message{BusyFor: max(lookedUp+cs.m.cfg.MaxFunctionTimeout-now, 1)})
 		}
+		if leases > 0 {
+			lastUsed = now
+		}
 		cs.node.Borrower.Return(b.loan, max(now-lastUsed, 0))
 		b.ended = true
 		b.task.End()
@@ -194,15 +207,17 @@ func (cs *callers) stop(b *borrowed) {
 	if b == nil {
 		return
 	}
-	c := b.client
-	c.mu.Lock()
-	if c.standing == b {
-		c.standing = nil
-	}
-	c.mu.Unlock()
+	b.withhold()
 	if cs.tend(b); !b.ended && !b.loan.Stopped {
 		cs.node.Borrower.Used(b.loan, 0, true)
 	}
+}
+
+// fail is stop for a loan whose pod is lost. Its leases hear once their holders cannot get it again.
+func (cs *callers) fail(b *borrowed, err error) {
+	b.withhold()
+	b.fail(err)
+	cs.stop(b)
 }
 
 func (cs *callers) stopPod(name string) {
@@ -214,33 +229,32 @@ func (cs *callers) stopPod(name string) {
 // interrupt ends the leases on a pod whose node does not answer. The home has the last word on the pod.
 func (cs *callers) interrupt(name string, err error) {
 	for _, b := range cs.byPod.Get(name) {
-		b.interrupt(err)
 		cs.stop(b)
+		b.interrupt(err)
 	}
 }
 
 // instructed does what a loan's home asks.
 func (cs *callers) instructed(b *borrowed, n loan.Notice) {
-	if n.Kind == loan.Recalled {
-		if n.Failure != nil {
-			b.fail(errorOf(n.Failure))
-		}
+	switch {
+	case n.Failure != nil:
+		cs.fail(b, errorOf(n.Failure))
+	case n.Kind == loan.Recalled:
 		cs.stop(b)
-		return
-	}
-	b.client.mu.Lock()
-	b.grace = n.IdleFor
-	b.client.mu.Unlock()
-	if cs.tend(b); !b.ended && b.grace == 0 {
-		cs.node.Borrower.Used(b.loan, 0, false)
+	default:
+		b.client.mu.Lock()
+		b.grace = n.IdleFor
+		b.client.mu.Unlock()
+		if cs.tend(b); !b.ended && b.grace == 0 {
+			cs.node.Borrower.Used(b.loan, 0, false)
+		}
 	}
 }
 
 // loseAll ends every loan under its leases.
 func (cs *callers) loseAll(why string) {
 	for _, b := range slices.Collect(cs.every.Values()) {
-		b.lose(lostPod(b.info.Name, backend.Cause{}, why))
-		cs.stop(b)
+		cs.fail(b, leaseError(lostPod(b.info.Name, backend.Cause{}, why)))
 	}
 }
 
@@ -277,8 +291,7 @@ func (cs *callers) sawPodGo(name string) { cs.losePod(deletedPod(name)) }
 func (cs *callers) losePod(end *EndError) {
 	cs.bad.Add(end.Pod, end)
 	for _, b := range cs.byPod.Get(end.Pod) {
-		b.lose(end)
-		cs.stop(b)
+		cs.fail(b, leaseError(end))
 	}
 }
 

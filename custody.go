@@ -32,9 +32,9 @@ func (l *loans) followRecord() {
 	}
 	l.advertised = l.advertised || usable(stored) || usable(p.record)
 	arriving, going := state < podlife.Serving, alive && state > podlife.Serving
-	// The next holder would drain a pod that serves, overlook one, or put one back to use that is going.
+	// The next holder would drain a pod that serves, overlook one, fail to take one, or put one back to use that is going.
 	undersold := alive && (state == podlife.Serving && (stored.State != backend.StateServing || stored != p.record) ||
-		state == podlife.Draining && stored.State == backend.StateReserved)
+		state == podlife.Draining && stored.State == backend.StateReserved || state == podlife.Offering)
 	oversold := going && l.advertised && stored.State != backend.StateDraining && p.reason != ReasonHandedOver
 	l.setUnsettled(l.shard != loan.Own && (arriving || !l.strayed && (undersold || oversold)))
 	l.setLingers(oversold || going && l.handing > 0)
@@ -106,12 +106,15 @@ func (l *loans) clock() (loan.Message, bool) {
 	p, now := l.pod, l.r.m.now
 	_, busyUntil := p.function.running(p)
 	m := loan.Message{
-		Kind: loan.Clock, Pod: &loan.Pod{Name: p.info.Name}, Patience: max(l.writtenOff-now, 0),
-		IdleFor: min(max(now-p.Slot().LastUsed(), 0), format.Longest), BusyFor: max(busyUntil-now, 0),
+		Kind: loan.Clock, Pod: &loan.Pod{Name: p.info.Name}, Patience: max(l.writtenOff-now, 0), Count: max(l.unnamed, 0),
+		IdleFor: min(max(now-p.lastUsed(), 0), format.Longest), BusyFor: max(busyUntil-now, 0),
 	}
 	for e := range l.all {
 		if e.entry.Unaccounted() {
 			return m, false
+		}
+		if !e.entry.Presumed() {
+			m.Count++
 		}
 		if !slices.Contains(m.Borrowers, e.entry.Borrower) {
 			m.Borrowers = append(m.Borrowers, e.entry.Borrower)
@@ -144,5 +147,19 @@ func (l *loans) presume() {
 func (l *loans) clocked(m *loan.Message) {
 	l.used(l.r.m.now-m.IdleFor, 0)
 	l.r.m.fleet.inherit(l.pod, m.BusyFor)
-	l.writtenOff = max(l.writtenOff, l.r.m.now+m.Patience)
+	l.writtenOff, l.unnamed = max(l.writtenOff, l.r.m.now+m.Patience), l.unnamed+m.Count
+}
+
+// closeSurvey takes the pod to be just used if every borrower has answered, and a loan is missing.
+// That was returned during the move, so neither holder has heard of its last use.
+func (l *loans) closeSurvey() {
+	for e := range l.all {
+		if e.entry.Presumed() {
+			return
+		}
+	}
+	if l.unnamed > 0 {
+		l.used(l.r.m.now, 0)
+	}
+	l.unnamed = 0
 }

@@ -92,7 +92,7 @@ func (fl *fleet) finishDraining(p *pod, examined bool) {
 	if leases > 0 {
 		end := p.end()
 		end.Detail = fmt.Sprintf("it still had leases %v after it was told to drain (Config.MaxFunctionTimeout)", fl.cfg.MaxFunctionTimeout)
-		if p.lose(end); p.loans != nil && fl.now < until+deletePatience { // its borrowers hear why before they see it go
+		if p.fail(leaseError(end)); p.loans != nil && fl.now < until+deletePatience { // its borrowers hear why before they see it go
 			p.task.MarkDirtyAt(until + deletePatience)
 			return
 		}

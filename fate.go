@@ -36,9 +36,10 @@ func (a *alarm) ring(err error) {
 	close(a.rung())
 }
 
-// lose tells the holders of the pod's leases that it is gone.
-func (f *fate) lose(end *EndError) { f.fail(fmt.Errorf("%w: %w", ErrPodLost, end)) }
+// leaseError is the error of the leases on a pod that is gone.
+func leaseError(end *EndError) error { return fmt.Errorf("%w: %w", ErrPodLost, end) }
 
+// fail tells the holders of the pod's leases that it is gone.
 func (f *fate) fail(err error) {
 	if f.err == nil {
 		f.err = err

@@ -139,6 +139,7 @@ func (ln *lending) held(e *loan.Entry, terms *loan.Function) {
 	l := &lent{entry: e, function: p.function}
 	if e.Owner = l; terms != nil {
 		l.asked = limitsOf(terms)
+		p.loans.unnamed--
 		p.function.heldBy(e.Borrower)
 	}
 	p.loans.add(l)

@@ -25,8 +25,9 @@ type loans struct {
 	toldLost        bool
 	writtenOff      instant // until when it may run requests of a replica that crashed or fell silent
 
-	listed bool   // it was taken with its shard
-	holder string // who must account for it then
+	listed  bool   // it was taken with its shard
+	holder  string // who must account for it then
+	unnamed int    // the loans that were out then, less those that a borrower has named since
 
 	drainingSince instant        // when its record was seen to say so
 	auditAt       instant        // when to ask the store who owns it, or zero
@@ -96,7 +97,9 @@ func (l *loans) setHanding(e *lent, handing bool) {
 func (l *loans) end(e *lent, idleFor time.Duration) {
 	p := l.pod
 	p.function.endLoan(e, l.r.m.now-idleFor)
-	l.remove(e)
+	if l.remove(e); e.entry.Presumed() {
+		l.closeSurvey()
+	}
 	if p.task.MarkDirty(); p.Slot().Spent() {
 		l.r.m.fleet.drain(p, ReasonUsed)
 	}

@@ -110,6 +110,43 @@ func TestAMoveKeepsLoansAndIdleClocks(t *testing.T) {
 	})
 }
 
+func TestALoanThatIsReturnedDuringAMoveRestartsTheIdleClock(t *testing.T) {
+	for _, concurrency := range []int{0, 1} {
+		inSubworld(t, fmt.Sprint("concurrency ", concurrency), func(w *world) {
+			a, b, _ := w.trio(poolmgr.Config{ReapInterval: time.Second})
+			f := a.homed(session("f"))
+			f.Concurrency, f.IdleTimeout = concurrency, time.Minute
+			lease := b.acquire(f)
+			pass(2 * time.Minute)
+			b.peers.SetDelay(100 * time.Millisecond)
+			go a.close()
+			lease.Release()
+			b.close()
+			pass(55 * time.Second)
+			w.wantPods(f.Name, 1)
+			pass(10 * time.Second)
+			w.wantPods(f.Name, 0)
+		})
+	}
+}
+
+func TestAMoveKeepsTheClockOfASessionThatWasOnlyLoaded(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{ReapInterval: time.Second})
+		f := a.homed(session("f"))
+		f.IdleTimeout = time.Minute
+		for range 4 {
+			must(w, b.Load(w.Context(), f))
+			pass(30 * time.Second)
+		}
+		a.close()
+		pass(25 * time.Second)
+		w.wantPods(f.Name, 1)
+		pass(10 * time.Second)
+		w.wantPods(f.Name, 0)
+	})
+}
+
 func TestTheLastReplicaClosesAsALoneOneDoes(t *testing.T) {
 	for _, together := range []bool{false, true} {
 		for _, handover := range []bool{false, true} {
@@ -153,6 +190,8 @@ func TestCloseWaitsForALeaseOnAnotherReplicasPodOnlyForMaxFunctionTimeout(t *tes
 		held := b.acquire(a.homed(fn("f")))
 		between(w, "closing", timed(b.close), maxFunctionTimeout, maxFunctionTimeout+2*time.Second)
 		wantError(w, held.Err(), poolmgr.ErrPodLost, "MaxFunctionTimeout")
+		pass(time.Minute)
+		w.wantExists(held.Pod().Name, true) // it was in use until then
 	})
 }
 
@@ -405,6 +444,32 @@ func TestOldNewsOfAPodDoesNotLetItsHomeCloseBeforeItIsTaken(t *testing.T) {
 		})
 		b.close()
 		equal(w, "pods left", len(w.cluster.Pods()), 0)
+	})
+}
+
+func TestReplicasThatPassAShardToAndFroAsTheyCloseWriteNothingOff(t *testing.T) {
+	inWorld(t, func(w *world) {
+		cfg := poolmgr.Config{Logger: unlogged, Handover: true}
+		a, b := w.replica(cfg), w.replica(cfg)
+		pass(10 * time.Second)
+		a.call(a.homed(limited("f", 1, 1)))
+		lease := a.acquire(b.homed(fn("held")))
+		// While its write is on the way, a learns that b is closing too. Then neither has any more news.
+		b.conn.SetLag(2 * time.Second)
+		for m, delay := range map[*instance]time.Duration{a: 100 * time.Millisecond, b: 200 * time.Millisecond} {
+			m.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+				if call.Op == fake.OpReplaceTable {
+					time.Sleep(delay)
+					m.conn.SetLag(2 * time.Second)
+				}
+				return do()
+			})
+		}
+		var wg sync.WaitGroup
+		wg.Go(a.close)
+		time.AfterFunc(time.Second, lease.Release)
+		between(w, "closing", timed(b.close), 0, 10*time.Second)
+		wg.Wait()
 	})
 }
 

@@ -66,7 +66,7 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	switch to := podlife.After(state, status); {
 	case status.Phase >= backend.Failed:
 		if fl.lost(p, reportedEnd(status)); p.dead() { // while it is being deleted, its requests may yet finish
-			p.lose(reportedEnd(status))
+			p.fail(leaseError(reportedEnd(status)))
 		}
 	case to == podlife.Draining && state != to:
 		fl.lost(p, unready())
@@ -131,7 +131,7 @@ func (fl *fleet) takeForDead(p *pod, end *EndError) {
 // vanished forgets a pod that is no longer the instance's to use or delete.
 func (fl *fleet) vanished(p *pod, end *EndError) {
 	p.died(end)
-	p.lose(cmp.Or(p.death, end))
+	p.fail(leaseError(cmp.Or(p.death, end)))
 	if p.reason == "" || p.reason == ReasonHandedOver && p.life.State() < podlife.Offering {
 		p.reason = ReasonLost
 	}

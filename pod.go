@@ -66,6 +66,22 @@ func (p *pod) busyUntil() instant {
 	return max(p.inherited, p.Slot().LookedUp()+p.pool.cfg.MaxFunctionTimeout)
 }
 
+// lastUsed returns when the idle clock of a function's pod began. For a session, a caller that waited in vain counts.
+func (p *pod) lastUsed() instant {
+	if p.stateful() {
+		return max(p.Slot().LastUsed(), p.function.lastUsed)
+	}
+	return p.Slot().LastUsed()
+}
+
+// fail takes the pod out of use before its leases hear, since their holders will ask for another.
+func (p *pod) fail(err error) {
+	if p.function != nil {
+		p.function.withhold(p)
+	}
+	p.fate.fail(err)
+}
+
 // fitToOffer reports whether a successor could use a pod that is out of service. State is offered
 // while there is any hope.
 func (p *pod) fitToOffer() bool {

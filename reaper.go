@@ -29,12 +29,10 @@ func (f *function) idle(p *pod) bool {
 	slot, now := p.Slot(), p.pool.now
 	pods, timeout := f.serving.Counts(), p.pool.idleTimeout(f)
 	planned := f.planned() && pods.Pods == 1 && slot.Ready()
-	until, look := slot.LastUsed()+timeout, instant(0)
+	until, look := p.lastUsed()+timeout, instant(0)
 	switch {
 	case slot.Leases() > 0, f.waiters.len() > 0, slot.Ready() && pods.Usable <= f.floor:
 		until, p.use.watched = now+timeout, p.use.watched || planned && f.floor == 0
-	case f.limits.mode == Stateful:
-		until = max(slot.LastUsed(), f.lastUsed) + timeout // a caller may have waited for it in vain
 	case planned:
 		until = f.keepUntil()
 		if slot.LookedUp() != 0 {

@@ -32,7 +32,7 @@ func (l *loans) tend() {
 			r.m.fleet.drain(p, ReasonFailedOpen)
 		}
 		p.task.MarkDirtyAt(r.tickAt)
-	case r.node.Keeper.Last():
+	case r.node.Keeper.Last() && r.homes.state(s) != shard.Frozen: // that one may have an heir already
 		r.m.fleet.drain(p, r.catalog.closeReason(p.pool))
 	case state == podlife.Specializing && (r.m.closed || r.homes.state(s) == shard.Frozen):
 		r.m.fleet.drain(p, ReasonSurplus)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -226,6 +227,46 @@ func TestTheIdleClockCountsEveryReplicasUse(t *testing.T) {
 			pass(2 * time.Second)
 			w.wantPods(f.Name, 0)
 			equal(w, "loads", w.loads(), 1)
+		})
+	}
+}
+
+func TestTouchKnowsAnAddressAsSoonAsLookupHasReturnedIt(t *testing.T) {
+	inWorld(t, func(w *world) {
+		_, b, _ := w.trio(poolmgr.Config{})
+		for _, f := range sessions(200) {
+			address, err := b.Lookup(w.Context(), f)
+			must(w, err)
+			equal(w, "touch", b.Touch(f, address), true)
+		}
+	})
+}
+
+func TestWhoeverHearsThatAPodIsLostGetsAnother(t *testing.T) {
+	for name, start := range map[string]func(*world) *instance{
+		"alone":   func(w *world) *instance { return w.start(poolmgr.Config{}) },
+		"replica": func(w *world) *instance { return w.replica(poolmgr.Config{}) },
+	} {
+		inSubworld(t, name, func(w *world) {
+			m := start(w)
+			for i := range 200 {
+				f := fn(fmt.Sprint("f", i))
+				lease := m.acquire(f)
+				lost, done := lease.Pod().Name, lease.Done()
+				w.cluster.Remove(lost)
+				for waiting := true; waiting; runtime.Gosched() { // a goroutine that slept would wake too late to show a fault
+					select {
+					case <-done:
+						waiting = false
+						next, err := m.Acquire(w.Context(), f)
+						must(w, err)
+						equal(w, "the lost pod", next.Pod().Name == lost, false)
+						next.Release()
+					default:
+					}
+				}
+				lease.Release()
+			}
 		})
 	}
 }

@@ -174,6 +174,13 @@ func (f *function) follow(p *pod, from podlife.State) {
 	f.serving.SetReady(p, podlife.Ready(p.status))
 }
 
+// withhold keeps new leases off a pod that is about to be moved out of service.
+func (f *function) withhold(p *pod) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.serving.SetReady(p, false)
+}
+
 func plusOrMinus(plus bool) int {
 	if plus {
 		return 1

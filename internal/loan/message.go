@@ -36,7 +36,7 @@ const (
 	Used                   // answers a Probe or a Recall of a loan that stays
 	Hold                   // answering a Survey: it has loan ID on Pod
 	Floor                  // it wants Count pods of Function kept
-	Clock                  // answering a Survey: what it knew of Pod as the shard's holder; Patience is what is left of a write-off
+	Clock                  // answering a Survey: what it knew of Pod as the shard's holder; Count loans were out, and Patience is what is left of a write-off
 	Synced                 // ends the answer to a Survey
 	Evict                  // a call: drain the pods of Function's tenant, its name if any, and its version unless All, and record that
 	Await                  // a call: wait until no borrower would hand out such a pod that drains

@@ -1,6 +1,7 @@
 package replicas
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -24,11 +25,12 @@ type function struct {
 func (f *function) String() string { return f.Tenant + ":" + f.Name }
 
 type pod struct {
-	name     string
-	record   backend.Record
-	function *function
-	loadedAt int
-	requests []*request
+	name      string
+	record    backend.Record
+	function  *function
+	loadedAt  int
+	requests  []*request
+	deletedBy *instance
 
 	loaded, gone, leased bool
 	harmed               bool // it was killed or discarded
@@ -39,6 +41,7 @@ type pod struct {
 	evictedAt            int  // when an eviction of it returned
 	usedAt, lookedUpAt   time.Duration
 	createdAt            time.Duration
+	servedAt             time.Duration // when its latest lease ended, or it was looked up
 	vouchedAt            time.Duration // when a replica that had no excuse last handed it out
 }
 
@@ -76,7 +79,7 @@ func (in *instance) land(call fake.Call, do func() error) error {
 	case fake.OpDeletePod:
 		in.log("%v deletes %s", in, p.name)
 		in.checkDelete(p)
-		p.gone = true
+		p.gone, p.deletedBy = true, in
 	case fake.OpMarkDead:
 		in.log("%v marks %s dead", in, call.Name)
 	}
@@ -105,9 +108,20 @@ func (in *instance) onEvent(event poolmgr.Event) {
 		if e.Reason == poolmgr.ReasonCap {
 			in.checkYield(in.pod(e.Pod))
 		}
+		if p := in.pod(e.Pod); e.Reason == poolmgr.ReasonIdle && p.deletedBy == in {
+			in.checkIdle(p)
+		}
 		if e.Reason == poolmgr.ReasonWrittenOff && in.gentle && !in.pod(e.Pod).strayed {
 			in.fail("%v wrote off %s, though nobody crashed or fell silent", in, e.Pod)
 		}
+	}
+}
+
+// checkIdle checks a pod that was reaped. A keep-alive policy may choose any time for a shared one.
+func (in *instance) checkIdle(p *pod) {
+	f := p.function
+	if unused := in.now() - p.servedAt; unused < cmp.Or(f.IdleTimeout, idleTimeout) && !p.harmed && (!in.adaptive || f.Mode != poolmgr.Shared) {
+		in.fail("%v reaps %s only %v after its last use", in, p.name, unused)
 	}
 }
 

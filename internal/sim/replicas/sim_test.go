@@ -245,6 +245,9 @@ func (in *instance) acquire(ctx context.Context, f *function) (end func(discard 
 	in.checkLease(p, f)
 	return func(discard bool) {
 		p.requests = slices.DeleteFunc(p.requests, func(other *request) bool { return other == r })
+		if !in.crashed && r.began > in.excusedUntil { // or nobody need hear of its end
+			p.servedAt = in.now()
+		}
 		in.awake()
 		in.log("%v ends a lease on %s (discard: %t)", in, p.name, discard)
 		if p.harmed = p.harmed || discard; discard {
@@ -268,7 +271,7 @@ func (in *instance) lookup(ctx context.Context, f *function) {
 		if p := in.pod(status.Pod.Name); err == nil && status.Pod.Address == address && !in.crashed && in.frozen == nil {
 			in.log("%v looks up %s", in, p.name)
 			in.checkUse(p, f, began)
-			p.lookedUpAt = in.now()
+			p.lookedUpAt, p.servedAt = in.now(), in.now()
 		}
 	}
 }

@@ -61,7 +61,7 @@ type instance struct {
 	conn    *fake.Backend
 	peers   *fake.Peers // nil if it has none
 
-	capped           bool
+	capped, adaptive bool
 	closing, crashed bool
 	frozen           chan struct{} // closed at the thaw
 	excusedUntil     time.Duration // its requests from before this may have been written off
@@ -153,7 +153,7 @@ func (w *world) start(peers bool) *instance {
 		Handover:           w.chance(0.6),
 		KeepAlive:          oneOf[poolmgr.KeepAlive](w, nil, nil, poolmgr.Adaptive{Budget: time.Minute}, poolmgr.Adaptive{}),
 	}
-	if in.capped = cfg.MaxPods != 0; peers {
+	if in.capped, in.adaptive = cfg.MaxPods != 0, cfg.KeepAlive != nil; peers {
 		in.peers = in.conn.Peers()
 		in.peers.SetDelay(oneOf(w, 0, time.Millisecond, 20*time.Millisecond))
 		cfg.Peers = in.peers
