@@ -213,23 +213,28 @@ func (cs *callers) stop(b *borrowed) {
 	}
 }
 
-// fail is stop for a loan whose pod is lost. Its leases hear once their holders cannot get it again.
-func (cs *callers) fail(b *borrowed, err error) {
-	b.withhold()
-	b.fail(err)
-	cs.stop(b)
-}
-
 func (cs *callers) stopPod(name string) {
 	for _, b := range cs.byPod.Get(name) {
 		cs.stop(b)
 	}
 }
 
+// failPod is stopPod for one that is lost. Its leases hear once their holders cannot get it again.
+func (cs *callers) failPod(name string, err error) {
+	loans := cs.byPod.Get(name)
+	for _, b := range loans {
+		b.withhold()
+	}
+	for _, b := range loans {
+		b.fail(err)
+		cs.stop(b)
+	}
+}
+
 // interrupt ends the leases on a pod whose node does not answer. The home has the last word on the pod.
 func (cs *callers) interrupt(name string, err error) {
+	cs.stopPod(name)
 	for _, b := range cs.byPod.Get(name) {
-		cs.stop(b)
 		b.interrupt(err)
 	}
 }
@@ -238,7 +243,7 @@ func (cs *callers) interrupt(name string, err error) {
 func (cs *callers) instructed(b *borrowed, n loan.Notice) {
 	switch {
 	case n.Failure != nil:
-		cs.fail(b, errorOf(n.Failure))
+		cs.failPod(b.info.Name, errorOf(n.Failure))
 	case n.Kind == loan.Recalled:
 		cs.stop(b)
 	default:
@@ -254,7 +259,7 @@ func (cs *callers) instructed(b *borrowed, n loan.Notice) {
 // loseAll ends every loan under its leases.
 func (cs *callers) loseAll(why string) {
 	for _, b := range slices.Collect(cs.every.Values()) {
-		cs.fail(b, leaseError(lostPod(b.info.Name, backend.Cause{}, why)))
+		cs.failPod(b.info.Name, leaseError(lostPod(b.info.Name, backend.Cause{}, why)))
 	}
 }
 
@@ -290,9 +295,7 @@ func (cs *callers) sawPodGo(name string) { cs.losePod(deletedPod(name)) }
 
 func (cs *callers) losePod(end *EndError) {
 	cs.bad.Add(end.Pod, end)
-	for _, b := range cs.byPod.Get(end.Pod) {
-		cs.fail(b, leaseError(end))
-	}
+	cs.failPod(end.Pod, leaseError(end))
 }
 
 // sawAll ends the loans of pods that went while no watch was running.

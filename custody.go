@@ -12,6 +12,9 @@ import (
 
 // This file is a pod's passage from one holder of its shard to the next: what the store and the old holder say of it.
 
+// uncounted stands for a pod's loans until its old holder has said how many there are. It is more than can be named.
+const uncounted = 1 << 30
+
 // held reports whether the pod is one of a shard that is held here. If it then seems to have another
 // owner, it is not lost: the news may be old, or an earlier holder's write has landed late.
 func (l *loans) held() bool {
@@ -139,6 +142,7 @@ func (l *loans) presume() {
 	p, f := l.pod, l.pod.function
 	if l.holder != "" {
 		f.forgetUse(p)
+		l.unnamed = uncounted
 	}
 	l.r.node.Lender.Presume(l.shard, p.info.Name, l.holder, f.limits.concurrency == 0)
 }
@@ -147,10 +151,12 @@ func (l *loans) presume() {
 func (l *loans) clocked(m *loan.Message) {
 	l.used(l.r.m.now-m.IdleFor, 0)
 	l.r.m.fleet.inherit(l.pod, m.BusyFor)
-	l.writtenOff, l.unnamed = max(l.writtenOff, l.r.m.now+m.Patience), l.unnamed+m.Count
+	if l.unnamed += m.Count - uncounted; m.Patience > 0 {
+		l.writtenOff = max(l.writtenOff, l.r.m.now+m.Patience)
+	}
 }
 
-// closeSurvey takes the pod to be just used if every borrower has answered, and a loan is missing.
+// closeSurvey takes the pod to be just used if every borrower has answered, and a loan may be missing.
 // That was returned during the move, so neither holder has heard of its last use.
 func (l *loans) closeSurvey() {
 	for e := range l.all {

@@ -130,6 +130,47 @@ func TestALoanThatIsReturnedDuringAMoveRestartsTheIdleClock(t *testing.T) {
 	}
 }
 
+func TestASessionIsNotIdleWhileAReplicaThatIsCutOffUsesIt(t *testing.T) {
+	inSubworld(t, "under a lease that is written off", func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{Logger: unlogged})
+		f := a.homed(session("f"))
+		f.Concurrency, f.IdleTimeout = 1, time.Minute
+		lease := b.acquire(f)
+		b.peers.SetCut(true)
+		pass(4 * time.Minute)
+		lease.Release()
+		b.peers.SetCut(false)
+		pass(30 * time.Second)
+		equal(w, "pod", b.call(f), lease.Pod().Name)
+		pass(10 * time.Minute)
+		w.wantPods(f.Name, 0)
+	})
+	inSubworld(t, "on a loan from a home that has crashed", func(w *world) {
+		a, b, c := w.trio(poolmgr.Config{Logger: unlogged, KeepAlive: poolmgr.Adaptive{}})
+		pods := map[*instance]string{}
+		fns := map[*instance]poolmgr.Function{}
+		for name, m := range map[string]*instance{"f": b, "g": c} {
+			f := a.homed(session(name))
+			f.IdleTimeout = 5 * time.Minute
+			fns[m], pods[m] = f, m.call(f)
+		}
+		b.peers.SetCutFrom(c.peers, true) // so whichever takes the shards cannot hear the other
+		a.crash()
+		for range 40 {
+			pass(30 * time.Second)
+			for m, f := range fns {
+				m.atOnce(f)
+			}
+		}
+		pass(2 * time.Minute)
+		b.peers.SetCutFrom(c.peers, false)
+		pass(time.Minute)
+		for m, f := range fns {
+			equal(w, "pod", m.call(f), pods[m])
+		}
+	})
+}
+
 func TestAMoveKeepsTheClockOfASessionThatWasOnlyLoaded(t *testing.T) {
 	inWorld(t, func(w *world) {
 		a, b, _ := w.trio(poolmgr.Config{ReapInterval: time.Second})

@@ -84,7 +84,7 @@ func (n *nodes) judged(node string) {
 		case verdict != silence.Suspect:
 		case m.replicas != nil:
 			m.replicas.callers.interrupt(name, err)
-		case p != nil:
+		case p != nil && p.stateful(): // tend gives up any other
 			p.interrupt(err)
 		}
 	}

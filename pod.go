@@ -66,10 +66,11 @@ func (p *pod) busyUntil() instant {
 	return max(p.inherited, p.Slot().LookedUp()+p.pool.cfg.MaxFunctionTimeout)
 }
 
-// lastUsed returns when the idle clock of a function's pod began. For a session, a caller that waited in vain counts.
+// lastUsed returns when the idle clock of a function's pod began. For a session, a caller
+// that waited in vain counts, and so does a request that nobody will report the end of.
 func (p *pod) lastUsed() instant {
 	if p.stateful() {
-		return max(p.Slot().LastUsed(), p.function.lastUsed)
+		return max(p.Slot().LastUsed(), p.function.lastUsed, p.loans.keptUntil())
 	}
 	return p.Slot().LastUsed()
 }
