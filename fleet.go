@@ -107,9 +107,7 @@ func (fl *fleet) endAdoption(p *pod, status backend.Status) {
 		fl.move(p, podlife.Serving)
 		p.function.loaded(p, nil)
 	}
-	if fl.observe(p, status); podlife.Ready(p.status) {
-		fl.claimAddress(p.info.Address, p)
-	}
+	fl.observe(p, status)
 }
 
 // inherit notes that an adopted pod may run an earlier owner's requests for so much longer.

@@ -188,6 +188,24 @@ func TestAMoveKeepsTheClockOfASessionThatWasOnlyLoaded(t *testing.T) {
 	})
 }
 
+func TestAPodThatHasNoAddressWhenItsShardMovesIsReplaced(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b, _ := w.trio(poolmgr.Config{})
+		f := a.homed(session("f"))
+		pod := a.call(f)
+		w.cluster.SetPhase(pod, backend.Pending, "")
+		w.cluster.ChangeAddress(pod, "")
+		pass(time.Second)
+		a.close()
+		w.cluster.ChangeAddress(pod, "240.9.9.9:8888")
+		w.cluster.SetPhase(pod, backend.Ready, "")
+		pass(time.Second)
+		lease := b.acquire(f)
+		differ(w, "the address", lease.Address(), "")
+		differ(w, "the pod", lease.Pod().Name, pod)
+	})
+}
+
 func TestTheLastReplicaClosesAsALoneOneDoes(t *testing.T) {
 	for _, together := range []bool{false, true} {
 		for _, handover := range []bool{false, true} {

@@ -75,12 +75,14 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	case to == state:
 	case to == podlife.Warm:
 		p.info = status.Pod
-		fl.claimAddress(p.info.Address, p)
 		fl.move(p, to)
 	default:
 		if fl.move(p, to); to == podlife.Blocked {
 			fl.report.warn("a pod cannot start", p.pool.env.Name, "pod", p.info.Name, "reason", status.Reason)
 		}
+	}
+	if to := p.life.State(); podlife.Ready(status) && (to == podlife.Warm || to == podlife.Serving) {
+		fl.claimAddress(p.info.Address, p)
 	}
 }
 
@@ -108,7 +110,7 @@ func (fl *fleet) blame(p *pod, end *EndError) {
 	}
 }
 
-// claimAddress notes that a pod, which is nil if it is a peer's, has just been given an address.
+// claimAddress notes that a pod, which is nil if it is a peer's, is ready at an address.
 // Whoever had it before is dead, even if the news is still on its way.
 func (fl *fleet) claimAddress(address string, p *pod) {
 	if old := fl.addresses.Get(address); old != nil && old != p {

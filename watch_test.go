@@ -91,6 +91,24 @@ func TestAnAddressThatAPeersPodTookIsNotHandedOut(t *testing.T) {
 	})
 }
 
+func TestAPodThatWasAdoptedUnreadyLosesItsAddressLikeAnyOther(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.cluster.ReuseAddresses(true)
+		lean := poolmgr.Environment{MinWarm: none, MaxWarm: none}
+		a := w.start(poolmgr.Config{Handover: true}, lean)
+		pod := a.call(session("f"))
+		w.cluster.SetPhase(pod, backend.Pending, "")
+		b := w.start(poolmgr.Config{Handover: true}, lean)
+		a.close()
+		w.cluster.SetPhase(pod, backend.Ready, "")
+		old := b.acquire(session("f"))
+		equal(w, "pod", old.Pod().Name, pod)
+		w.cluster.Vanish(pod)
+		equal(w, "address", b.acquire(fn("g")).Address(), old.Address())
+		equal(w, "done", isClosed(old.Done()), true)
+	})
+}
+
 func TestAnUnreadyPodGetsNoRequestsAndEndsUpInUseOrDeleted(t *testing.T) {
 	inWorld(t, func(w *world) {
 		m := w.start(poolmgr.Config{})

@@ -77,8 +77,8 @@ type Pod struct {
 	Shard   int
 	// Holder must account for its loans. It is empty for a pod that was offered, which has none.
 	Holder string
-	// Keep is false if it must drain: it was draining or loading, it may have had its one use, or
-	// it is a Stateful function's second.
+	// Keep is false if it must drain: it was draining or loading, it has lost its address, it may
+	// have had its one use, or it is a Stateful function's second.
 	Keep bool
 }
 
@@ -138,7 +138,7 @@ func choose(pods []Pod, alive []string) []Pod {
 		if !offered {
 			p.Holder = r.Owner
 		}
-		p.Keep = p.Phase < backend.Failed && (offered || r.State == backend.StateServing && p.Details.Mode != format.SingleUse)
+		p.Keep = p.Phase < backend.Failed && p.Pod.Address != "" && (offered || r.State == backend.StateServing && p.Details.Mode != format.SingleUse)
 		if session := identity.Of(r, p.Details); p.Keep && p.Details.Mode == format.Stateful {
 			p.Keep, sessions[session] = !sessions[session], true
 		}

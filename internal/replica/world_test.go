@@ -210,7 +210,7 @@ func (w *world) list() (l replica.Listing) {
 		if !p.gone {
 			details := fmt.Sprintf(`{"format":1,"mode":%q,"term":%d}`, p.function.mode(), p.term)
 			l.Pods = append(l.Pods, backend.Status{
-				Pod: backend.Pod{Name: p.name}, Phase: backend.Ready,
+				Pod: backend.Pod{Name: p.name, Address: p.name}, Phase: backend.Ready,
 				Record: backend.Record{Owner: p.owner, State: p.state, Function: p.function.Name, Details: details},
 			})
 		}
