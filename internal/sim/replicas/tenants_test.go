@@ -67,7 +67,7 @@ func (in *instance) checkQuota(p *pod) {
 	}
 	var others []*pod
 	for _, q := range in.pods {
-		if q != p && q.function != nil && q.function.Tenant == limited && q.sharded() && !q.gone && !q.crossed {
+		if q != p && q.function != nil && q.function.Tenant == limited && q.sharded() && !q.gone && !q.crossed && !q.strayed {
 			others = append(others, q)
 		}
 	}
