@@ -21,6 +21,7 @@ type fleet struct {
 	writer    *writer.Writer
 	pods      shrink.Map[string, *pod] // by name
 	addresses shrink.Map[string, *pod] // those that hold one
+	others    *scope.View              // the scope's other pods
 	counts    podlife.Counts
 	ends      ends
 	serial    uint64 // numbers the pods

@@ -97,6 +97,7 @@ func newManager(cfg Config) *manager {
 		m.replicas = newReplicas(m, member.ID(), newRandom())
 	}
 	m.leftovers = newLeftovers(m, scope.NewView(member, m.presence.details()))
+	m.fleet.others = m.leftovers.view
 	return m
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/internal/health"
 	"github.com/poolmgr/poolmgr/internal/podlife"
+	"github.com/poolmgr/poolmgr/internal/scope"
 	"github.com/poolmgr/poolmgr/internal/writer"
 )
 
@@ -75,6 +76,7 @@ func (fl *fleet) observe(p *pod, status backend.Status) {
 	case to == state:
 	case to == podlife.Warm:
 		p.info = status.Pod
+		fl.others.Displace(p.info)
 		fl.move(p, to)
 	default:
 		if fl.move(p, to); to == podlife.Blocked {
@@ -115,7 +117,7 @@ func (fl *fleet) blame(p *pod, end *EndError) {
 func (fl *fleet) claimAddress(address string, p *pod) {
 	if old := fl.addresses.Get(address); old != nil && old != p {
 		fl.addresses.Delete(address)
-		fl.takeForDead(old, lostPod(old.info.Name, backend.Cause{}, "its address was given to another pod"))
+		fl.takeForDead(old, lostPod(old.info.Name, backend.Cause{}, scope.AddressTaken))
 	}
 	if p != nil {
 		fl.addresses.Set(address, p)

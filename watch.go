@@ -77,6 +77,7 @@ func (s *presence) sawPod(status backend.Status) {
 	watch, _ := view.Watch()
 	if !fleet.sawPod(status, watch) && view.SawPod(status) {
 		fleet.claimAddress(status.Pod.Address, nil)
+		view.Displace(status.Pod)
 	}
 	if pool := s.m.pools[status.Record.Environment]; pool != nil {
 		pool.templates.current.sawPod(status)

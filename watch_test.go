@@ -2,6 +2,7 @@ package poolmgr_test
 
 import (
 	"context"
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -107,6 +108,38 @@ func TestAPodThatWasAdoptedUnreadyLosesItsAddressLikeAnyOther(t *testing.T) {
 		equal(w, "address", b.acquire(fn("g")).Address(), old.Address())
 		equal(w, "done", isClosed(old.Done()), true)
 	})
+}
+
+func TestAPodWhoseAddressIsTakenDuringItsAdoptionIsNotUsed(t *testing.T) {
+	for _, byPeer := range []bool{false, true} {
+		inSubworld(t, fmt.Sprint("by a peer ", byPeer), func(w *world) {
+			w.cluster.ReuseAddresses(true)
+			lean := poolmgr.Environment{MinWarm: none, MaxWarm: none}
+			a, b := w.start(poolmgr.Config{Handover: true}, lean), w.start(poolmgr.Config{Handover: true}, lean)
+			taker := b
+			if byPeer {
+				taker = w.start(poolmgr.Config{}, lean)
+			}
+			old := a.acquire(fn("f"))
+			old.Release()
+			b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+				err := do()
+				if call.Op == fake.OpUpdatePod && call.Name == old.Pod().Name {
+					time.Sleep(2 * time.Second) // the reply is slow
+				}
+				return err
+			})
+			go a.close()
+			pass(time.Second)
+			reveal := w.cluster.Vanish(old.Pod().Name)
+			heir := taker.acquire(fn("g"))
+			equal(w, "address", heir.Address(), old.Address())
+			pass(2 * time.Second)
+			differ(w, "addresses", b.acquire(fn("f")).Address(), old.Address())
+			must(w, heir.Err())
+			reveal()
+		})
+	}
 }
 
 func TestAnUnreadyPodGetsNoRequestsAndEndsUpInUseOrDeleted(t *testing.T) {

@@ -20,6 +20,7 @@ type Pod struct {
 	owner     *peer // nil once it has gone
 	watch     uint64
 	addressed bool           // it has been ready
+	displaced bool           // a later pod has its address, so it is dead whatever the backend says
 	evicted   bool           // the host has evicted its function, so it is not to be adopted
 	awaited   bool           // it will be adopted when there is room
 	writing   bool           // it is being adopted or deleted
@@ -74,8 +75,32 @@ func (v *View) SawPod(status backend.Status) (addressed bool) {
 	v.duePeers.Set(&p.owner.due, 0)
 	v.lookAt(p)
 	addressed = status.Phase == backend.Ready && !p.addressed
-	p.addressed = p.addressed || addressed
+	if p.addressed = p.addressed || addressed; p.displaced {
+		p.displace()
+	} else if address := status.Pod.Address; p.addressed && status.Phase < backend.Failed && address != "" && v.byAddress.Get(address) == nil {
+		v.byAddress.Set(address, p)
+	}
 	return addressed && v.synced && v.member.joined && p.owner.id != v.member.id
+}
+
+// AddressTaken is the reason of a pod that has been displaced.
+const AddressTaken = "its address was given to another pod"
+
+// Displace notes that the watch has just shown a pod turn ready. Whoever had its address before has failed.
+// A listing or a cached status is no such news: it may be of a pod that has died since.
+func (v *View) Displace(by backend.Pod) {
+	if old := v.byAddress.Get(by.Address); old != nil && old.Status.Pod.Name != by.Name {
+		v.byAddress.Delete(by.Address)
+		old.displace()
+		v.lookAt(old)
+	}
+	if p := v.pods.Get(by.Name); p != nil && by.Address != "" {
+		v.byAddress.Set(by.Address, p)
+	}
+}
+
+func (p *Pod) displace() {
+	p.displaced, p.Status.Phase, p.Status.Reason = true, backend.Failed, AddressTaken
 }
 
 // outdated reports whether a status is from before the term in which this instance let the pod go.
@@ -97,6 +122,9 @@ func (v *View) PodGone(name string) {
 	p.owner.pods.Delete(p)
 	v.duePeers.Set(&p.owner.due, 0)
 	v.pods.Delete(name)
+	if address := p.Status.Pod.Address; v.byAddress.Get(address) == p {
+		v.byAddress.Delete(address)
+	}
 	v.byFunction.Remove(p.Key(), p)
 	p.owner = nil
 	v.lookAt(p)

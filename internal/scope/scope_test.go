@@ -37,7 +37,7 @@ func TestNothingGoesEarlyAndAllThatTheDeadLeftGoesInTheEnd(t *testing.T) {
 			}
 		}
 		v := last.view
-		left := len(v.peers) - 1 + v.duePeers.Len() - 1 + v.pods.Len() + v.duePods.Len() + len(v.sessions) + len(v.parked.Get("env"))
+		left := len(v.peers) - 1 + v.duePeers.Len() - 1 + v.pods.Len() + v.byAddress.Len() + v.duePods.Len() + len(v.sessions) + len(v.parked.Get("env"))
 		for _, s := range sessions {
 			left += len(v.byFunction.Get("", s.Name))
 		}

@@ -25,6 +25,7 @@ type View struct {
 	duePeers ranked.Heap[*peer]
 
 	pods       shrink.Map[string, *Pod]
+	byAddress  shrink.Map[string, *Pod] // the latest that was ready at each
 	byFunction identity.Index[*Pod]
 	parked     shrink.Index[string, *Pod] // by environment: those that could be adopted, and were not
 	duePods    ranked.Heap[*Pod]
