@@ -110,6 +110,15 @@ func TestAMoveKeepsLoansAndIdleClocks(t *testing.T) {
 	})
 }
 
+// wantReapedIn checks that a function's one pod goes after so long, to within five seconds.
+func (w *world) wantReapedIn(function string, d time.Duration) {
+	w.Helper()
+	pass(d - 5*time.Second)
+	w.wantPods(function, 1)
+	pass(10 * time.Second)
+	w.wantPods(function, 0)
+}
+
 func TestALoanThatIsReturnedDuringAMoveRestartsTheIdleClock(t *testing.T) {
 	for _, concurrency := range []int{0, 1} {
 		inSubworld(t, fmt.Sprint("concurrency ", concurrency), func(w *world) {
@@ -122,10 +131,7 @@ func TestALoanThatIsReturnedDuringAMoveRestartsTheIdleClock(t *testing.T) {
 			go a.close()
 			lease.Release()
 			b.close()
-			pass(55 * time.Second)
-			w.wantPods(f.Name, 1)
-			pass(10 * time.Second)
-			w.wantPods(f.Name, 0)
+			w.wantReapedIn(f.Name, time.Minute)
 		})
 	}
 }
@@ -181,10 +187,7 @@ func TestAMoveKeepsTheClockOfASessionThatWasOnlyLoaded(t *testing.T) {
 			pass(30 * time.Second)
 		}
 		a.close()
-		pass(25 * time.Second)
-		w.wantPods(f.Name, 1)
-		pass(10 * time.Second)
-		w.wantPods(f.Name, 0)
+		w.wantReapedIn(f.Name, 30*time.Second)
 	})
 }
 
