@@ -185,8 +185,12 @@ func (cs *callers) tend(b *borrowed) {
 	case c.standing == b && b.grace != 0:
 		b.task.MarkDirtyAt(now + max(b.grace, cs.m.cfg.ReapInterval))
 	case leases == 0 || b.err != nil:
-		if lookedUp != 0 && b.err == nil {
-			cs.node.Borrower.Note(b.loan, loan.Message{BusyFor: max(lookedUp+cs.m.cfg.MaxFunctionTimeout-now, 1)})
+		busyUntil := instant(0)
+		if lookedUp != 0 {
+			busyUntil = lookedUp + cs.m.cfg.MaxFunctionTimeout
+		}
+		if busyUntil != 0 && b.err == nil {
+			cs.node.Borrower.Note(b.loan, loan.Message{BusyFor: max(busyUntil-now, 1)})
 		}
 		if leases > 0 {
 			lastUsed = now
@@ -198,7 +202,7 @@ func (cs *callers) tend(b *borrowed) {
 		cs.byPod.Remove(b.info.Name, b)
 		cs.byAddress.Remove(b.info.Address, b)
 		cs.countLoan(b, -1)
-		cs.m.holds.review(b.info.Name)
+		cs.m.holds.letGo(b.info.Name, busyUntil)
 	}
 }
 

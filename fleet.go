@@ -37,7 +37,13 @@ func (fl *fleet) move(p *pod, to podlife.State) {
 	p.task.MarkDirty()
 	fl.counts.Move(from, to)
 	p.pool.moved(p, from, to)
-	fl.holds.review(p.info.Name)
+	if p.function != nil && from <= podlife.Draining && to > podlife.Draining {
+		_, busyUntil := p.function.running(p)
+		if to == podlife.Deleting {
+			busyUntil = 0
+		}
+		fl.holds.letGo(p.info.Name, busyUntil)
+	}
 	if from == podlife.Warm && p.function != nil {
 		from = podlife.Unborn // it is new to the function
 	}

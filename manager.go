@@ -128,6 +128,7 @@ func (m *manager) run() {
 			m.functionAgenda.Ring(m.now)
 			m.tenantAgenda.Ring(m.now)
 			m.poolAgenda.Ring(m.now)
+			m.holds.agenda.Ring(m.now)
 		case result := <-m.fleet.writer.Results():
 			m.lock()
 			m.written(result)

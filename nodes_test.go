@@ -276,54 +276,6 @@ func TestPodsThatWereToStartOnANodeThatStopsReportingAreReplaced(t *testing.T) {
 	})
 }
 
-func TestAnEvictedPodIsHeldForItsRequests(t *testing.T) {
-	onNodes(t, func(w *world, all []*instance) {
-		m := all[0]
-		for _, f := range []poolmgr.Function{fn("f"), limited("g", 1, 2), session("s")} {
-			l := m.acquire(f)
-			w.cluster.Evict(l.Pod().Name)
-			pass(0)
-			differ(w, "the next request's pod", m.call(f), l.Pod().Name)
-			pass(8 * time.Second)
-			must(w, l.Err())
-			w.wantExists(l.Pod().Name, true)
-			l.Release()
-			w.wantExists(l.Pod().Name, false)
-		}
-
-		idle := m.call(fn("idle"))
-		w.cluster.Evict(idle)
-		w.wantExists(idle, false)
-
-		_, err := m.Lookup(w.Context(), fn("unseen"))
-		must(w, err)
-		unseen := w.pods("unseen")[0]
-		w.cluster.Evict(unseen)
-		pass(maxFunctionTimeout - time.Second)
-		w.wantExists(unseen, true)
-		pass(time.Second)
-		w.wantExists(unseen, false)
-	})
-}
-
-func TestABorrowerHoldsAnEvictedPodThoughItsHomeHasGone(t *testing.T) {
-	for name, leave := range map[string]func(*instance){"crashed": (*instance).crash, "closed": func(m *instance) { go m.Close(context.Background()) }} {
-		inSubworld(t, name, func(w *world) {
-			a, b, _ := w.trio(poolmgr.Config{})
-			l := b.acquire(a.homed(fn("f")))
-			pass(time.Second)
-			leave(a)
-			w.cluster.Evict(l.Pod().Name)
-			pass(time.Minute)
-			must(w, l.Err())
-			w.wantExists(l.Pod().Name, true)
-			l.Release()
-			pass(2 * time.Second)
-			w.wantExists(l.Pod().Name, false)
-		})
-	}
-}
-
 func TestAPodThatOnlyTimesOutIsReplacedEverMoreRarely(t *testing.T) {
 	onNodes(t, func(w *world, all []*instance) {
 		m := all[0]

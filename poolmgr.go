@@ -82,9 +82,10 @@ type Manager interface {
 
 	// Close refuses new calls, fails waiters with ErrClosed, and lets held leases finish, for
 	// at most MaxFunctionTimeout. Without Handover it also waits out that time for pods that were
-	// looked up. It returns nil once the instance's pods are deleted or handed over, and then no
-	// goroutine is left. Its error names any Stateful function whose pod a running successor did
-	// not adopt. If the context ends first it returns an error that wraps the context's, and
+	// looked up, and in any case for a pod that a node's drain is taking from such requests.
+	// It returns nil once the instance's pods are deleted or handed over, and then no goroutine
+	// is left. Its error names any Stateful function whose pod a running successor did not
+	// adopt. If the context ends first it returns an error that wraps the context's, and
 	// closing goes on in the background; call Close again to wait for it. What a process leaves
 	// by exiting then, another instance cleans up. With [Config.Peers], functions' pods pass to
 	// the other replicas, and only the last to close deletes them or hands them over.
@@ -280,8 +281,8 @@ func (m *manager) Close(ctx context.Context) error {
 	}
 	m.lock()
 	defer m.mu.Unlock()
-	return fmt.Errorf("poolmgr: still closing, with %d pods left, %d of them waiting for held leases or for MaxFunctionTimeout: %w",
-		m.fleet.remaining(), m.fleet.counts[podlife.Draining], errors.Join(ctx.Err(), m.presence.err()))
+	return fmt.Errorf("poolmgr: still closing, with %d pods left, %d of them waiting for held leases or for MaxFunctionTimeout, and %d evicted pods kept alive: %w",
+		m.fleet.remaining(), m.fleet.counts[podlife.Draining], m.holds.open, errors.Join(ctx.Err(), m.presence.err()))
 }
 
 func (m *manager) closeReason() Reason {
@@ -298,7 +299,7 @@ func (m *manager) finishClosing(requests time.Duration) {
 
 	drain, cancel := context.WithTimeout(m.ctx, requests+health.OutagePatience)
 	defer cancel()
-	m.await(drain, func() bool { return m.fleet.remaining() == 0 && m.replicas.leave() })
+	m.await(drain, func() bool { return m.fleet.remaining() == 0 && m.replicas.leave() && m.holds.open == 0 })
 	sweep, cancel := context.WithTimeout(m.ctx, farewellPatience)
 	defer cancel()
 	m.await(sweep, func() bool { return m.leftovers.deletes+m.presence.calls == 0 })

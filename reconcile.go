@@ -28,6 +28,8 @@ func (m *manager) reconcile() {
 			m.leftovers.take(step)
 		} else if p := m.poolAgenda.Next(); p != nil {
 			m.reconcilePool(p)
+		} else if h := m.holds.agenda.Next(); h != nil {
+			m.holds.review(h)
 		} else if !m.reconcileRoom() {
 			break
 		}
@@ -37,7 +39,7 @@ func (m *manager) reconcile() {
 		close(m.reached)
 	}
 	at := agenda.Earliest(m.podAgenda.Deadline(), m.functionAgenda.Deadline(), m.tenantAgenda.Deadline(), m.poolAgenda.Deadline(),
-		m.room.deadline(), m.leftovers.deadline(), m.replicas.deadline(), m.nodes.detector.Deadline())
+		m.holds.agenda.Deadline(), m.room.deadline(), m.leftovers.deadline(), m.replicas.deadline(), m.nodes.detector.Deadline())
 	if at != 0 && agenda.Earliest(at, m.wakeAt) != m.wakeAt {
 		m.wakeAt = at
 		m.timer.Reset(at - m.now)

@@ -115,6 +115,9 @@ func (r *roster) failed(id string, err error) {
 }
 
 func (r *roster) tick() {
+	if r.left { // its peers refuse it from now on
+		return
+	}
 	for id, p := range r.peers {
 		was := p.unreachable
 		if p.unreachable = r.node.Borrower.Unreachable(id); p.unreachable {

@@ -84,7 +84,7 @@ func (s *presence) sawPod(status backend.Status) {
 	}
 	s.m.replicas.sawPod(status)
 	s.m.nodes.sawPod(status, watch)
-	s.m.holds.sawPod(status)
+	s.m.holds.sawPod(status, watch)
 }
 
 func (s *presence) sawPodGo(name string) {
@@ -92,6 +92,7 @@ func (s *presence) sawPodGo(name string) {
 	s.m.fleet.sawPodGo(name)
 	s.m.room.stopped(name, s.m.now)
 	s.m.replicas.sawPodGo(name)
+	s.m.holds.drop(name)
 	s.m.nodes.detector.Gone(name)
 	s.m.timeouts.reset(name)
 }
@@ -119,6 +120,7 @@ func (s *presence) sawAll(struct{}) {
 	watch, _ := m.leftovers.view.Watch()
 	m.fleet.sawAll(watch)
 	m.replicas.sawAll(watch)
+	m.holds.sawAll(watch)
 	m.nodes.detector.Synced(watch)
 	m.timeouts.resetAll() // some of those pods may have gone unseen
 	for _, p := range m.pools {

@@ -17,7 +17,8 @@ type Nodes interface {
 	// Hold keeps a pod that someone else is deleting from being stopped, for as long as the call
 	// lasts and the pod's grace allows. It returns the context's error when that ends, or earlier
 	// the reason why it cannot hold the pod. For a pod of a kind that is never held, that is nil.
-	// A hold ends with the caller's process.
+	// A hold ends with the caller's process. An instance that no longer owns or borrows a pod that
+	// it looked up begins a hold only if the pod's cause is [Disrupted].
 	Hold(context.Context, Pod) error
 }
 

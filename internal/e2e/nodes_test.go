@@ -120,6 +120,31 @@ func TestAnEvictedPodFinishesItsRequestsAndThenGoes(t *testing.T) {
 	}
 }
 
+func TestAnEvictedPodFinishesARequestAfterLookupThoughItsHomeCloses(t *testing.T) {
+	e2e.Need(t, "POOLMGR_E2E_KUBECONFIG")
+	t.Parallel()
+	for name, fromHome := range map[string]int{"looked up at home": 0, "looked up by a borrower": 1} {
+		t.Run(name, func(t *testing.T) {
+			s := newService(t, parallel(t), 2, pool(kube.WithLoader(tiny(), e2e.LoaderImage), -1))
+			pod := s.pod("f")
+			home := slices.IndexFunc(s.hosts, func(h *host) bool { return len(h.Stats().Functions) > 0 })
+			user := s.hosts[(home+fromHome)%2]
+			address, err := user.Lookup(patient(t), function("f"))
+			must(t, err)
+			must(t, tryEvict(s.ns, pod))
+			e2e.Wait(t, "the eviction to be seen", func() bool { return !user.Touch(function("f"), address) })
+			closed := make(chan error, 1)
+			go func() { closed <- s.hosts[home].Close(patient(t)) }()
+			if _, err := e2e.Get(address, "/?sleep=6s"); err != nil {
+				t.Errorf("the request was cut: %v", err)
+			} else {
+				must(t, forceDelete(s.ns, pod)) // or it is held for five minutes
+			}
+			must(t, <-closed)
+		})
+	}
+}
+
 func TestAnIdleEvictedPodGoesThoughItsRuntimeIgnoresSIGTERM(t *testing.T) {
 	s := newService(t, parallel(t), 1, pool(tiny("-ignore-sigterm"), -1))
 	idle := s.pod("f")
