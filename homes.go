@@ -204,7 +204,8 @@ func (h *homes) listed(l replica.Listing) {
 		if !f.inUse() {
 			f.configure(&fn, false)
 		}
-		if !p.Keep || f.limits.mode != fn.Mode {
+		second := fn.Mode == Stateful && f.counts[podlife.Serving] > 0 // an earlier listing gave the first
+		if !p.Keep || second || f.limits.mode != fn.Mode {
 			reason = ReasonLeftover
 		}
 		taken := m.leftovers.adopt(m.leftovers.view.Pod(p.Pod.Name), p.Status, pool, f, m.now+p.Details.BusyFor, reason)
@@ -229,7 +230,7 @@ func (h *homes) taken(p *pod, err error) {
 	if err == nil {
 		l.presume()
 	} else if errors.Is(err, backend.ErrConflict) {
-		h.node.Keeper.Retake(l.shard)
+		h.node.Keeper.Relist(l.shard)
 	}
 	if h.shards[l.shard].taking--; h.shards[l.shard].taking == 0 {
 		h.node.Keeper.Taken(l.shard)

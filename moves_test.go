@@ -408,6 +408,14 @@ func TestAFrozenHomeThatWakesAfterItWasReplacedLendsNothingOfItsOwn(t *testing.T
 	})
 }
 
+// overwrite changes a pod's record behind its owner's back.
+func (w *world) overwrite(pod string, record backend.Record) {
+	w.Helper()
+	when := backend.Condition{Owner: w.recordOf(pod).Owner}
+	_, err := w.cluster.UpdatePod(w.Context(), backend.UpdateRequest{Scope: "default", Name: pod, If: when, Record: record})
+	must(w, err)
+}
+
 func TestAPodThatAnOldHolderPatchesLateIsTakenAgain(t *testing.T) {
 	inWorld(t, func(w *world) {
 		a, b, c := w.trio(poolmgr.Config{})
@@ -416,13 +424,70 @@ func TestAPodThatAnOldHolderPatchesLateIsTakenAgain(t *testing.T) {
 		record := w.recordOf(held.Pod().Name)
 		a.close()
 		pass(time.Second)
-		when := backend.Condition{Owner: w.recordOf(held.Pod().Name).Owner}
-		_, err := w.cluster.UpdatePod(w.Context(), backend.UpdateRequest{Scope: "default", Name: held.Pod().Name, If: when, Record: record})
-		must(w, err)
+		w.overwrite(held.Pod().Name, record)
 		pass(3 * time.Second)
 		equal(w, "owner", w.recordOf(held.Pod().Name).Owner, w.table().Shards[shard.Of(f.Name)].Holder)
 		equal(w, "pod", c.call(existing(f)), held.Pod().Name)
 		must(w, held.Err())
+	})
+}
+
+func TestAPodThatChangesWhileItsShardIsTakenCostsNoOtherPod(t *testing.T) {
+	for name, take := range map[string]func(w *world, pod string, write func() error) error{
+		"its old home drains it": func(w *world, pod string, write func() error) error {
+			record := w.recordOf(pod)
+			record.State = backend.StateDraining
+			w.overwrite(pod, record)
+			return write()
+		},
+		"it is evicted": func(w *world, pod string, write func() error) error {
+			defer time.Sleep(time.Millisecond) // the watch tells of that before the write is answered
+			defer w.cluster.Evict(pod)
+			return write()
+		},
+	} {
+		inSubworld(t, name, func(w *world) {
+			a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
+			pass(10 * time.Second)
+			f := a.homed(limited("f", 1, 1))
+			sibling := f
+			sibling.Version = "2"
+			changed, kept := b.call(f), b.call(sibling)
+			b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+				if call.Op != fake.OpUpdatePod || call.Name != changed {
+					return do()
+				}
+				time.Sleep(time.Millisecond) // the sibling is taken first
+				return take(w, changed, do)
+			})
+			a.close()
+			pass(3 * time.Second)
+			w.wantExists(changed, false)
+			equal(w, "the sibling's pod", b.call(sibling), kept)
+		})
+	}
+}
+
+func TestASessionsSecondPodDrainsThoughItIsTakenOnlyAtTheSecondTry(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
+		pass(10 * time.Second)
+		f := a.homed(session("f"))
+		one, other := a.call(f), a.call(a.homed(session("g")))
+		pass(time.Second)
+		a.crash()
+		w.overwrite(other, w.recordOf(one))
+		var refused atomic.Bool
+		b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+			if call.Op == fake.OpUpdatePod && call.Record.State == backend.StateDraining && !refused.Swap(true) {
+				return backend.ErrConflict
+			}
+			return do()
+		})
+		pass(time.Minute)
+		equal(w, "a write was refused", refused.Load(), true)
+		equal(w, "the first pod", w.recordOf(min(one, other)).State, backend.StateServing)
+		equal(w, "the second pod", w.recordOf(max(one, other)).State, backend.StateDraining)
 	})
 }
 

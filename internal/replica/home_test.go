@@ -120,7 +120,8 @@ func (in *instance) listed(l replica.Listing) {
 		_, term := in.node.Keeper.State(listed.Shard)
 		p := &owned{pod: in.pod(listed.Pod.Name), taking: true, holder: listed.Holder}
 		p.stored, p.want = record{listed.Record.Owner, listed.Record.State, listed.Details.Term}, record{in.id(), backend.StateDraining, term}
-		if listed.Keep {
+		second := p.function.stateful && slices.ContainsFunc(in.owned, func(q *owned) bool { return q.function == p.function && !q.taking && !q.draining() })
+		if listed.Keep && !second {
 			p.want.state = backend.StateServing
 		}
 		in.owned = append(in.owned, p)
@@ -240,9 +241,13 @@ func (in *instance) write(p *owned) bool {
 			in.call(land, answered)
 			return
 		case errors.Is(err, backend.ErrConflict):
-			in.reach("pods that had moved on when they were written")
-			p.strayed = true
-			in.node.Keeper.Retake(s)
+			if in.reach("pods that had moved on when they were written"); p.taking {
+				in.forget(p)
+				in.node.Keeper.Relist(s)
+			} else {
+				p.strayed = true
+				in.node.Keeper.Retake(s)
+			}
 		case err != nil, from == to:
 			in.forget(p)
 		default:

@@ -68,6 +68,7 @@ type held struct {
 	state    State
 	term     int64
 	patching bool   // Taking: its pods have been listed
+	relist   bool   // Taking: one of those has changed since
 	audit    bool   // Open: a pod may be missing
 	to       string // Frozen: who is to get it
 }
@@ -164,9 +165,17 @@ func (k *Keeper) Listed(t Table, members []Peer, fresh bool) (take, audit Set) {
 // ListFailed takes in the failure of a List.
 func (k *Keeper) ListFailed() { k.listing, k.failed = nil, true }
 
-// Taken says that every listed pod of a shard has been taken or has gone.
+// Relist says that a listed pod could not be taken as it was listed. After Taken, the shard is then
+// listed again. Its term stays, since a new one would lose what the old holder has yet to tell.
+func (k *Keeper) Relist(shard int) { k.shards[shard].relist = true }
+
+// Taken says that the write to every listed pod of a shard has been answered.
 func (k *Keeper) Taken(shard int) {
-	if s := &k.shards[shard]; s.state == Taking && s.patching {
+	switch s := &k.shards[shard]; {
+	case s.state != Taking || !s.patching:
+	case s.relist:
+		s.patching, s.relist = false, false
+	default:
 		k.set(shard, Open, Opened)
 	}
 }
