@@ -101,7 +101,7 @@ func (fl *fleet) adopt(leftover *scope.Pod, status backend.Status, pool *pool, f
 	}
 	p.loans = fl.replicas.enrol(p)
 	fl.move(p, podlife.Adopting)
-	fl.writer.Update(p.writes, fl.newRecord(p, state))
+	fl.writer.Adopt(p.writes, fl.newRecord(p, state))
 	return p
 }
 

@@ -468,6 +468,32 @@ func TestAPodThatChangesWhileItsShardIsTakenCostsNoOtherPod(t *testing.T) {
 	}
 }
 
+func TestAShardOpensThoughAPodThatWasTakenGoesDuringTheSecondListing(t *testing.T) {
+	inWorld(t, func(w *world) {
+		a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
+		pass(10 * time.Second)
+		f := a.homed(fn("f"))
+		sibling := f
+		sibling.Version = "2"
+		changed, taken := b.call(f), b.call(sibling)
+		var refused atomic.Bool
+		b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
+			if call.Op == fake.OpUpdatePod && call.Name == changed && !refused.Swap(true) {
+				return backend.ErrConflict
+			}
+			if call.Op == fake.OpReadTable && refused.Load() {
+				w.cluster.Remove(taken)
+				time.Sleep(time.Millisecond) // the watch is ahead of the listing
+			}
+			return do()
+		})
+		a.close()
+		w.wantExists(taken, false)
+		differ(w, "the sibling's pod", b.call(sibling), taken)
+		equal(w, "the other pod", b.call(f), changed)
+	})
+}
+
 func TestASessionsSecondPodDrainsThoughItIsTakenOnlyAtTheSecondTry(t *testing.T) {
 	inWorld(t, func(w *world) {
 		a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})

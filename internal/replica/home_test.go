@@ -225,7 +225,8 @@ func (in *instance) tendPods() bool {
 func (in *instance) write(p *owned) bool {
 	from, to, s := p.stored, p.want, p.function.shard()
 	land := func() error { return in.updatePod(p.pod, from, to) }
-	if from == to {
+	deleting := from == to && !p.taking
+	if deleting {
 		if !p.draining() || in.now < p.busyUntil || len(p.loans) > 0 && in.now < p.drainingSince+longest {
 			return false
 		}
@@ -248,7 +249,7 @@ func (in *instance) write(p *owned) bool {
 				p.strayed = true
 				in.node.Keeper.Retake(s)
 			}
-		case err != nil, from == to:
+		case err != nil, deleting:
 			in.forget(p)
 		default:
 			if p.stored, p.drainingSince = to, in.now; p.taking {

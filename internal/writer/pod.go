@@ -31,6 +31,14 @@ func (w *Writer) Create(p *Pod, request backend.CreateRequest) {
 	w.enqueue(&call{pod: p, op: Create, create: &request, record: p.stored})
 }
 
+// Adopt is the first call for a pod that exists. It is an Update that is sent even if it changes
+// nothing, since its Result says whether the pod is still to be had.
+func (w *Writer) Adopt(p *Pod, record backend.Record) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.enqueue(p.update(record))
+}
+
 // Update replaces the pod's record. It takes the place of a reservation that has not ended, which
 // then sends no Result.
 func (w *Writer) Update(p *Pod, record backend.Record) {
