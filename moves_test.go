@@ -432,6 +432,16 @@ func TestAPodThatAnOldHolderPatchesLateIsTakenAgain(t *testing.T) {
 	})
 }
 
+// siblings starts two replicas, and returns two versions of a function whose home is the first.
+func (w *world) siblings(like poolmgr.Function) (a, b *instance, f, sibling poolmgr.Function) {
+	a, b = w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
+	pass(10 * time.Second)
+	f = a.homed(like)
+	sibling = f
+	sibling.Version = "2"
+	return a, b, f, sibling
+}
+
 func TestAPodThatChangesWhileItsShardIsTakenCostsNoOtherPod(t *testing.T) {
 	for name, take := range map[string]func(w *world, pod string, write func() error) error{
 		"its old home drains it": func(w *world, pod string, write func() error) error {
@@ -447,11 +457,7 @@ func TestAPodThatChangesWhileItsShardIsTakenCostsNoOtherPod(t *testing.T) {
 		},
 	} {
 		inSubworld(t, name, func(w *world) {
-			a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
-			pass(10 * time.Second)
-			f := a.homed(limited("f", 1, 1))
-			sibling := f
-			sibling.Version = "2"
+			a, b, f, sibling := w.siblings(limited("f", 1, 1))
 			changed, kept := b.call(f), b.call(sibling)
 			b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
 				if call.Op != fake.OpUpdatePod || call.Name != changed {
@@ -470,11 +476,7 @@ func TestAPodThatChangesWhileItsShardIsTakenCostsNoOtherPod(t *testing.T) {
 
 func TestAShardOpensThoughAPodThatWasTakenGoesDuringTheSecondListing(t *testing.T) {
 	inWorld(t, func(w *world) {
-		a, b := w.replica(poolmgr.Config{}), w.replica(poolmgr.Config{})
-		pass(10 * time.Second)
-		f := a.homed(fn("f"))
-		sibling := f
-		sibling.Version = "2"
+		a, b, f, sibling := w.siblings(fn("f"))
 		changed, taken := b.call(f), b.call(sibling)
 		var refused atomic.Bool
 		b.setHook(func(_ context.Context, call fake.Call, do func() error) error {
