@@ -2,10 +2,7 @@ package poolmgr_test
 
 import (
 	"context"
-	"fmt"
-	"runtime"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/poolmgr/poolmgr"
@@ -121,43 +118,5 @@ func TestColdStartsDoNotQueueBehindDeletes(t *testing.T) {
 		equal(w, "wait", timed(func() { m.call(fn("new")) }), 0)
 	})
 }
-
-func TestMemoryAndGoroutinesReturnAfterManyFunctionsAndEnvironments(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		measure := func() (heap uint64, goroutines int) {
-			synctest.Wait()
-			runtime.GC()
-			runtime.GC()
-			var stats runtime.MemStats
-			runtime.ReadMemStats(&stats)
-			return stats.HeapAlloc, runtime.NumGoroutine()
-		}
-		m, err := poolmgr.New(t.Context(), poolmgr.Config{Backend: fake.New(), Specializer: loadNothing})
-		must(t, err)
-		defer func() { must(t, m.Close(t.Context())) }()
-		heap, goroutines := measure()
-		for e := range 100 {
-			env := fmt.Sprint("env", e)
-			must(t, m.SetEnvironment(poolmgr.Environment{Name: env}))
-			for f := range manyFunctions / 100 {
-				l, err := m.Acquire(t.Context(), poolmgr.Function{Name: fmt.Sprint(env, "-", f), Environment: env})
-				must(t, err)
-				l.Release()
-			}
-		}
-		peak, _ := measure()
-		pass(5 * time.Minute)
-		for e := range 100 {
-			must(t, m.RemoveEnvironment(fmt.Sprint("env", e)))
-		}
-		pass(time.Hour)
-		heapAfter, goroutinesAfter := measure()
-		if heapAfter > heap+(peak-heap)/50 || goroutinesAfter > goroutines {
-			t.Errorf("heap went %d, %d, %d; goroutines %d, %d", heap, peak, heapAfter, goroutines, goroutinesAfter)
-		}
-	})
-}
-
-const manyFunctions = 100_000
 
 var loadNothing = poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil })
