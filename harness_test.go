@@ -23,6 +23,8 @@ const none = -1 // for MinWarm and MaxWarm
 
 var errInjected = errors.New("injected fault")
 
+var loadNothing = poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil })
+
 // A world is a cluster in virtual time. When its test ends it closes every instance, and checks
 // that no pod was specialized twice and that nothing is left.
 type world struct {

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/poolmgr/poolmgr"
-	"github.com/poolmgr/poolmgr/backend"
 	"github.com/poolmgr/poolmgr/fake"
 )
 
@@ -118,5 +117,3 @@ func TestColdStartsDoNotQueueBehindDeletes(t *testing.T) {
 		equal(w, "wait", timed(func() { m.call(fn("new")) }), 0)
 	})
 }
-
-var loadNothing = poolmgr.SpecializerFunc(func(context.Context, backend.Pod, poolmgr.Function) error { return nil })
